@@ -51,7 +51,8 @@ def test_an_rnn_trains_although_cudnn_would_flatten_its_weights():
 
 def train_with_cudnn():
     torch.manual_seed(0)
-    Twins((Recurrent(), {"inputs": torch.randn(4, 3, 5)})).train(3)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # The unsharded twin runs on the CPU.
+        Twins((Recurrent(), {"inputs": torch.randn(4, 3, 5)})).train(3)
 
 
 @pytest.mark.gpu

@@ -1,13 +1,15 @@
 """Trains one job on one GPU with the real libraries, and prints what PyTorch measured: `python train.py JOB`.
 
 JOB is JSON: a `config` for transformers, zsim's `options`, and which `library` computes a fused loss. Nothing here
-imports zeroplan.
+imports zeroplan. With `--take-turns` after JOB, it waits for a line of input before it uses the GPU, and again before it
+measures. So several jobs can compile at once, and each is still measured alone.
 """
 
 import json
 import statistics
 import sys
 import tempfile
+import time
 from functools import partial
 from importlib.metadata import version
 from itertools import pairwise
@@ -16,7 +18,10 @@ import torch
 import transformers
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
-WARM_UP_STEPS, MEASURED_STEPS = 2, 7
+WARM_UP_STEPS, MEASURED_STEPS = 2, 9
+# A GPU runs faster until it has been at its power limit for a moment.
+HEATING_S = 1.2
+READY = "ready to measure"
 # These GPU figures are compared with `--attention flash`, and an H100 would otherwise choose cuDNN.
 torch.backends.cuda.enable_cudnn_sdp(False)
 
@@ -112,34 +117,50 @@ def step(model, optimizer, batch, autocast):
     optimizer.zero_grad()
 
 
-def main(config, options, library=None):
+def steps_of(config, options, library):
+    """Return a function that trains for one step."""
     model = build(config, options)
     arguments = fuse(model, options, library)
     tokens = torch.randint(1, model.config.vocab_size, (options.get("batch", 1), options["seq"]), device="cuda")
     model = prepare(model, options)
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-6, fused=True)
     batch = {"input_ids": tokens, "labels": tokens.clone(), **arguments}
-    run = partial(step, model, optimizer, batch, options["precision"] == "mixed")
-    for _ in range(WARM_UP_STEPS):
-        run()
-    torch.cuda.synchronize()
-    torch.cuda.empty_cache()
+    return partial(step, model, optimizer, batch, options["precision"] == "mixed")
+
+
+def measure(run):
     torch.cuda.reset_peak_memory_stats()
+    heated = time.monotonic() + HEATING_S
+    while time.monotonic() < heated:
+        run()
     events = [torch.cuda.Event(enable_timing=True) for _ in range(MEASURED_STEPS)]
     for event in events:
         run()
         event.record()
     torch.cuda.synchronize()
     times_ms = [before.elapsed_time(after) for before, after in pairwise(events)]
-    found = {
+    return {
         "device": torch.cuda.get_device_name(),
+        "memory_bytes": torch.cuda.get_device_properties(0).total_memory,
         "versions": {name: version(name) for name in ("torch", "transformers")},
         "resting_bytes": torch.cuda.memory_allocated(),
         "peak_allocated_bytes": torch.cuda.max_memory_allocated(),
         "step_ns": round(1e6 * statistics.median(times_ms)),
     }
-    print(json.dumps(found), flush=True)
+
+
+def main(config, options, library=None, *, take_turns=False):
+    if take_turns:
+        input()
+    run = steps_of(config, options, library)
+    for _ in range(WARM_UP_STEPS):
+        run()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    if take_turns:
+        input(READY + "\n")
+    print(json.dumps(measure(run)), flush=True)
 
 
 if __name__ == "__main__":
-    main(**json.loads(sys.argv[1]))
+    main(**json.loads(sys.argv[1]), take_turns="--take-turns" in sys.argv)

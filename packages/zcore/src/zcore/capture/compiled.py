@@ -7,6 +7,7 @@ each buffer is reused or freed all come from PyTorch's own passes.
 import ast
 import contextlib
 import math
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -19,6 +20,10 @@ from zcore.capture.in_place import marked_linear
 from zcore.capture.recorder import Recorder
 from zcore.capture.work import distinct_bytes, dtype_name
 from zcore.graph.work import Work
+
+# In `tl.load(in_ptr0 + (r0_1 + 4096*x0), ...)`, consecutive elements lie along the reduced axis, r. They may also lie
+# along the kept axis, x. A reduction that has accesses of both kinds cannot use wide loads for any of them.
+_CONTIGUOUS_AXIS = re.compile(r"(?<=\d \+ \()(x\d+(?= \+ \d+\*r)|r0_\d+(?= \+ \d+\*x))")
 
 
 @contextlib.contextmanager
@@ -83,6 +88,7 @@ class _Kernel:
         self._recorder, self._name = recorder, name.rstrip("0123456789").rstrip("_")
         *_, function = (each for each in ast.parse(source).body if isinstance(each, ast.FunctionDef))
         self._arguments = [argument.arg for argument in function.args.args]
+        self._transposes = len({found[0][0] for found in _CONTIGUOUS_AXIS.finditer(source)}) > 1
 
     def run(self, *values: Any, **options: Any) -> None:
         given = zip(self._arguments, values, strict=False)
@@ -90,4 +96,6 @@ class _Kernel:
         read = [tensor for name, tensor in tensors.items() if not name.startswith("out_ptr")]
         written = [tensor for name, tensor in tensors.items() if not name.startswith("in_ptr")]
         work = Work("memory", dtype_name(written[0].dtype), moved_bytes=sum(map(distinct_bytes, (*read, *written))))
+        if self._transposes:
+            work = work._replace(dims=(sum(tensor.numel() for tensor in (*read, *written)),))
         self._recorder.launch(self._name, read, written, work)

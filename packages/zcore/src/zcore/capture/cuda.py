@@ -23,6 +23,7 @@ aten = torch.ops.aten
 
 # Softmax keeps a row in shared memory only up to this size. A longer row is read again for each pass over it.
 _SHARED_ROW_BYTES = 48 * KIB
+_SECTOR_BYTES = 32
 _COPIES = (aten._to_copy.default, aten.copy_.default, aten.clone.default)
 # The common ops that CUDA's autocast runs in float32 and the CPU's leaves alone (ATen/autocast_mode.h).
 _FLOAT32_INPUTS = (
@@ -74,7 +75,9 @@ def gpu_work(function: Any, args: Any, work: Work, tensors: Sequence[torch.Tenso
     if work.kernel != "memory":
         return work
     if function in _COPIES or torch.Tag.pointwise in function.tags:
-        return work if _is_vectorised(tensors) else work._replace(dims=(tensors[-1].numel(),))
+        if _is_vectorised(tensors):
+            return work
+        return work._replace(dims=(tensors[-1].numel(),), unaligned=_transposes(tensors))
     again: Sequence[torch.Tensor] = ()
     # The kernel makes one pass for the maximum, one for the sum and one for the result.
     if function in (aten._softmax.default, aten._log_softmax.default):
@@ -99,6 +102,14 @@ def _is_vectorised(tensors: Sequence[torch.Tensor]) -> bool:
     arrays = [tensor for tensor in tensors if tensor.dim()]
     layouts = {tuple(pair for pair in zip(t.shape, t.stride(), strict=True) if pair[0] != 1) for t in arrays}
     return len(layouts) <= 1 and len({tensor.dtype for tensor in arrays} - {torch.bool}) <= 1
+
+
+def _transposes(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether the elements along the result's innermost dimension each lie in a memory sector of their own in an input."""
+    result = tensors[-1]
+    inner = min((dim for dim in range(result.dim()) if result.shape[dim] > 1), key=result.stride, default=None)
+    inputs = (tensor for tensor in tensors[:-1] if tensor.shape == result.shape)
+    return inner is not None and any(each.stride(inner) * each.element_size() >= _SECTOR_BYTES for each in inputs)
 
 
 def _has_long_rows(tensor: torch.Tensor, dimension: int) -> bool:

@@ -61,6 +61,7 @@ _DEVICE_KEYS = MappingProxyType({
     "contention": _Key("contention", Annotated[float, msgspec.Meta(ge=0, le=1)]),
     "retry": _Key("retry_ns", TIME),
     "workspaces": _Key("workspace_bytes", SIZE, many=True),
+    "ties_by_address": _Key("ties_by_address", bool),
     "context": _Key("context_bytes", SIZE),
     "communicator": _Key("communicator_bytes", SIZE),
 })  # fmt: skip

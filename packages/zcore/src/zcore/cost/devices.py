@@ -82,6 +82,8 @@ class Device(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """As `half_flops`, for a product of float8 matrices. 0 if the device has no such products."""
     peak_flops: Count = 0
     """The dense bf16 rate in its specification, against which MFU is counted. 0 if it has none."""
+    ties_by_address: bool = False
+    """Of two equal free blocks, the allocator takes the lower one, as PyTorch's did before version 2.13."""
 
     @property
     def default_budget_bytes(self) -> int:

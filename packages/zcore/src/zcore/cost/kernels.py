@@ -1,6 +1,6 @@
 """How long one op takes: matrix products and attention by shape, everything else by the bytes it moves."""
 
-from zcore.cost.devices import Device
+from zcore.cost.devices import TERA, Device
 from zcore.errors import InputError
 from zcore.graph.ir import DTYPE_BYTES, FLOAT8_DTYPES, Op
 from zcore.units import MIB, NS_PER_S, round_up
@@ -16,6 +16,8 @@ SOFTMAX_WIDTH = 32
 ATTENTION_KERNELS = 5
 # Attention's backward has five matrix products against the forward's two, since it computes the scores again.
 BACKWARD_WORK = 2.5
+# PyTorch's flash kernel also sums the queries' gradient through memory, and takes this many times its forward's time.
+FLASH_BACKWARD_WORK = 2.9
 # Flash attention computes whole tiles of queries, and pads the head size.
 QUERY_TILE, HEAD_TILE = 128, 32
 # The memory-efficient kernel's speed, as a share of flash attention's.
@@ -23,6 +25,12 @@ EFFICIENT_SHARE = 0.44
 # Without vectorised loads, a multiprocessor handles this many elements, or FLOPs of a product, in one cycle.
 ELEMENTS_PER_CYCLE = 1.21
 UNALIGNED_FLOPS_PER_CYCLE = 820
+# For an unaligned product, cuBLAS gives a newer GPU a kernel that was written for Turing, and that goes no faster.
+MOST_UNALIGNED_FLOPS = 125 * TERA
+# A transposing op fetches a whole sector of memory for each element that it reads.
+TRANSPOSED_ELEMENTS_PER_CYCLE = 0.53
+# Fused AdamW reads or writes each weight's share of four tensors seven times. In bf16 its arithmetic takes longer.
+ADAM_ACCESSES, ADAM_ELEMENTS_PER_CYCLE = 7, 0.58
 # glibc maps an allocation of this size afresh every time, so each of its pages faults. Smaller ones come from its heap.
 FRESH_PAGES_BYTES = 32 * MIB
 
@@ -41,8 +49,8 @@ def op_ns(op: Op, device: Device) -> int:
         return ATTENTION_KERNELS * device.kernel_ns + round(max(seconds, _attention_seconds(op, device)) * NS_PER_S)
     if op.flops:
         seconds = max(seconds, _product_seconds(op, device))
-    elif kernel == "memory" and op.dims and device.cycles_per_s:
-        seconds = max(seconds, op.dims[0] / (ELEMENTS_PER_CYCLE * device.cycles_per_s))
+    elif kernel == "memory" and device.cycles_per_s:
+        seconds = max(seconds, _cycles(op) / device.cycles_per_s)
     if device.paging_bytes_per_s and op.creates and (output_bytes := _output_bytes(op)) >= FRESH_PAGES_BYTES:
         seconds += output_bytes / device.paging_bytes_per_s
     return device.kernel_ns + round(seconds * NS_PER_S)
@@ -73,6 +81,15 @@ def require_float8(device: Device) -> None:
         )
 
 
+def _cycles(op: Op) -> float:
+    """Return the multiprocessor cycles of an element-wise op that may be too slow to keep the memory busy."""
+    if op.dims:
+        return op.dims[0] / (TRANSPOSED_ELEMENTS_PER_CYCLE if op.unaligned else ELEMENTS_PER_CYCLE)
+    if "_fused_adam" in op.name:
+        return op.moved_bytes / (ADAM_ACCESSES * DTYPE_BYTES.get(op.dtype, 4) * ADAM_ELEMENTS_PER_CYCLE)
+    return 0
+
+
 def _output_bytes(op: Op) -> int:
     if op.kernel == "gemm" and len(op.dims) == 4:
         return op.dims[0] * op.dims[1] * op.dims[2] * DTYPE_BYTES.get(op.dtype, 4)
@@ -87,7 +104,7 @@ def _product_seconds(op: Op, device: Device) -> float:
     if op.dtype in FLOAT8_DTYPES:
         return flops / (device.float8_flops or device.half_flops)
     if op.dtype in _HALF:
-        narrow_flops = UNALIGNED_FLOPS_PER_CYCLE * device.cycles_per_s if op.unaligned else 0
+        narrow_flops = min(UNALIGNED_FLOPS_PER_CYCLE * device.cycles_per_s, MOST_UNALIGNED_FLOPS) * op.unaligned
         return flops / min(device.half_flops, narrow_flops or device.half_flops)
     # Unless a script says otherwise, PyTorch lets cuDNN use TF32, but not cuBLAS.
     if op.dtype == "tfloat32" or (op.kernel == "convolution" and op.dtype == "float32" and device.kind == "cuda"):
@@ -97,6 +114,7 @@ def _product_seconds(op: Op, device: Device) -> float:
 
 def _attention_seconds(op: Op, device: Device) -> float:
     batch, heads, _, queries, keys, head_size, causal = op.dims
+    backward_work = BACKWARD_WORK
     if op.dtype not in _HALF:
         rate, ramp = device.single_attention_flops, ATTENTION_RAMP
     elif device.hopper_attention_flops and ("cudnn" in op.name or "flash_attn_3" in op.name):
@@ -105,9 +123,11 @@ def _attention_seconds(op: Op, device: Device) -> float:
         rate, ramp = device.attention_flops, ATTENTION_RAMP
         if "efficient" in op.name:
             rate = round(rate * EFFICIENT_SHARE)
+        elif device.kind == "cuda":
+            backward_work = FLASH_BACKWARD_WORK
     keys_seen = keys - min(queries, keys) / 2 if causal else keys
     if device.kind == "cuda":
         queries, head_size = round_up(queries, QUERY_TILE), round_up(head_size, HEAD_TILE)
     width = (head_size + SOFTMAX_WIDTH) * 128 / (128 + SOFTMAX_WIDTH)
     flops = 4 * batch * heads * queries * (keys_seen + min(ramp, keys)) * width
-    return flops / rate * (BACKWARD_WORK if op.kernel == "attention-backward" else 1)
+    return flops / rate * (backward_work if op.kernel == "attention-backward" else 1)

@@ -91,7 +91,8 @@ class Op(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """Times from a trace, which take the place of the cost model's."""
     collective: Collective | None = None
     unaligned: bool = False
-    """A product with a matrix whose rows are an odd number of elements apart, as with a vocabulary of 50,257."""
+    """gemm: a matrix has rows that are an odd number of elements apart, as with a vocabulary of 50,257.
+    memory: the op transposes, so neighbouring threads read elements that lie far apart."""
 
     @property
     def is_view(self) -> bool:

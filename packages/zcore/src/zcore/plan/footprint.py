@@ -123,7 +123,8 @@ class _Replay:
     """
 
     def __init__(self, plan: Plan, allocations: Allocations, capacity_bytes: int | None) -> None:
-        self._allocator = CachingAllocator(capacity_bytes, expandable=plan.expandable)
+        newest_first = allocations.cluster.device.ties_by_address
+        self._allocator = CachingAllocator(capacity_bytes, expandable=plan.expandable, newest_first=newest_first)
         self._blocks: dict[Hashable, Block] = {}
         self._tickets: dict[Hashable, list[int]] = {}
         self._peak_span = 0

@@ -2,14 +2,17 @@
 
 import torch
 import torch.distributed as dist
+from msgspec.structs import replace
 from torch.nn import functional
 
+from zcore.cost.devices import Device
 from zcore.units import MIB, round_up
 from zrt.distributed.collectives import NcclCollectives
 from zrt.distributed.group import Group
 
 # NCCL chooses an algorithm by a message's size, and each algorithm takes its buffers when it is first used.
 _MESSAGE_BYTES = (1, 32 * MIB)
+_LT_WORKSPACE_BYTES = MIB
 
 
 def measure_overhead_bytes(group: Group, device: torch.device) -> int:
@@ -45,12 +48,24 @@ def _use_each_collective(group: Group, buffer: torch.Tensor) -> None:
         dist.all_reduce(buffer, group=axis.process_group)
 
 
+def as_this_pytorch_runs_it(gpu: Device) -> Device:
+    """Return the GPU's description, with what the installed PyTorch does differently from the latest.
+
+    Before 2.12, a product with a bias takes a second workspace for each thread (pytorch/pytorch#175879).
+    """
+    extra_bytes = (_LT_WORKSPACE_BYTES,) * 2 * (torch.__version__ < "2.12")
+    workspace_bytes = gpu.workspace_bytes[:2] + extra_bytes
+    return replace(gpu, workspace_bytes=workspace_bytes, ties_by_address=torch.__version__ < "2.13")
+
+
 def take_cublas_workspaces(device: torch.device) -> None:
-    """Run a matrix product forward and backward on the current stream.
+    """Run a matrix product with a bias on the current stream, in this thread and in autograd's.
 
     PyTorch allocates a workspace at the first product of each thread and stream, and never frees it. In the middle of
     the first backward it would be cut from a large cached block, such as that of the logits, and that block could then
     neither be reused whole nor returned to the device.
     """
     weight = torch.zeros(2, 2, device=device, requires_grad=True)
-    torch.autograd.grad(functional.linear(weight, weight).sum(), weight)
+    product = functional.linear(weight, weight, weight[0])
+    product.register_hook(lambda gradient: functional.linear(gradient, weight, weight[0]))
+    torch.autograd.grad(product.sum(), weight)

@@ -42,7 +42,7 @@ from zrt.train.capturing import (
     within_step,
     written_weights,
 )
-from zrt.train.device_memory import measure_overhead_bytes
+from zrt.train.device_memory import as_this_pytorch_runs_it, measure_overhead_bytes
 from zrt.train.limits import host_bytes
 from zrt.train.modules import snapshot
 
@@ -339,6 +339,7 @@ def surveyed_cluster(
     per_node = min(group.size, 8) if group.emulated else max(Counter(entry["host"] for entry in surveys).values())
     if device.type == "cuda":
         cluster = cluster_for(smallest["name"], "cuda", smallest["memory_bytes"], group.size, per_node, file)
+        cluster = msgspec.structs.replace(cluster, device=as_this_pytorch_runs_it(cluster.device))
     else:
         sharers = 1 if group.emulated else per_node
         cluster = cluster_for("cpu", "cpu", smallest["memory_bytes"] // sharers, group.size, per_node, file)

@@ -68,7 +68,9 @@ def evaluate(job: Job, passes: int, reserve: str | int | None = None) -> Evaluat
     streaming = plan_streaming(graph, cluster, unused_bytes - reserve_bytes(graph, cluster, reserve, job.budget_bytes))
 
     def run(capacity_bytes: int | None) -> tuple["_Device", PoolCounts]:
-        device = _Device(CachingAllocator(capacity_bytes, expandable=job.expandable), cluster.device.kind == "cuda")
+        newest_first = cluster.device.ties_by_address
+        allocator = CachingAllocator(capacity_bytes, expandable=job.expandable, newest_first=newest_first)
+        device = _Device(allocator, cluster.device.kind == "cuda")
         return device, _run_passes(graph, streaming, device, passes)
 
     try:
