@@ -16,7 +16,7 @@ LIBRARIES = ("bitsandbytes==0.51.0", "torchao==0.18.0")
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 SPREAD = ["--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"]
 # The kit has to travel beside a checkout, within an upload limit of 64 MiB.
-KIT_LIMIT_MIB = 56
+KIT_LIMIT_MIB = 48
 NOT_IN_KIT = ("__pycache__", "recordings", "formats", "zsim", "validation")
 
 nox.options.sessions = ["lint", "tests"]
@@ -109,6 +109,9 @@ def gpu_kit(session: nox.Session) -> None:
     session.run(*download, "--constraint", "constraints.txt", *wanted, silent=True)
     # These two depend on torch, which the machine has already.
     session.run(*download, "--no-deps", "accelerate", "peft", "psutil", silent=True)
+    # A machine with PyTorch has NumPy, and one without a network downloads no model.
+    for wheel in (*wheels.glob("numpy-*"), *wheels.glob("hf_xet-*")):
+        wheel.unlink()
 
     size_mib = sum(path.stat().st_size for path in kit.rglob("*")) / 2**20
     if size_mib > KIT_LIMIT_MIB:
@@ -158,7 +161,8 @@ def libraries(session: nox.Session) -> None:
     tools, site = environment(session), ROOT / ".nox" / "-".join(LIBRARIES)
     if not site.exists():
         session.run(tools / "pip", "install", "--target", site, "--no-deps", *LIBRARIES, silent=True)
-    session.run(tools / "pytest", "tests/zrt/test_quantized.py", env=ONE_THREAD | {"PYTHONPATH": str(site)})
+    tests = ("tests/zrt/test_quantized.py", "tests/zrt/test_float8_gather.py")
+    session.run(tools / "pytest", *tests, *session.posargs, env=ONE_THREAD | {"PYTHONPATH": str(site)})
 
 
 @nox.session

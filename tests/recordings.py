@@ -9,7 +9,7 @@ from zcore.cost.devices import STAND_IN_PREFIX
 
 RECORDINGS = Path(__file__).with_name("xval") / "recordings"
 REHEARSALS = Path(__file__).parents[1] / "build" / "stand-in-recordings"
-STEPS, KERNELS, CLUSTERS = "steps", "kernels", "clusters"
+STEPS, KERNELS, CLUSTERS, LIBRARIES = "steps", "kernels", "clusters", "libraries"
 
 
 def path_for(kind: str, gpu: str, name: str) -> Path:

@@ -1,6 +1,7 @@
 """Runs every check that needs a real GPU, on a machine with PyTorch and no network: `python run.py [FOLDER]`.
 
 The most valuable checks come first, a failure does not stop the rest, and the whole run ends within nine minutes.
+The last checks do not fit in that time, so ask for them in a second run, with `--only libraries`.
 FOLDER gets summary.txt, log.txt and recordings.tar.gz. Unpack the last in the root of a checkout, and commit it.
 `--stand-in` rehearses the same checks without a GPU and without the time limits, and leaves no recordings.
 """
@@ -38,10 +39,15 @@ CHECKS = (
     Check("the kernels' bandwidth", 50, ("tests/benchmarks/test_kernels.py",)),
     Check("attention kernels and recomputed dropout", 40, ("tests/zcore/capture",)),
     Check("small models' memory", 150, ("tests/xval/test_memory.py", "-k", "not 8b")),
+    Check("float8 and QLoRA under zrt", 150, ("tests/xval/test_quantized.py",)),
     Check(
         "the suites, on as many GPUs as there are",
         300,
         ("tests/zrt", "tests/xval/test_pool.py", "tests/xval/test_publish.py"),
+    ),
+    *(
+        Check(f"libraries, {group}", 400, ("tests/xval/test_libraries.py", "-m", "gpu", "-k", group, "--capture=no"))
+        for group in ("held-out", "studied")
     ),
 )
 
@@ -71,6 +77,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", nargs="?", type=Path, default=KIT / "results")
     parser.add_argument("--stand-in", action="store_true")
+    parser.add_argument("--only", action="append", help="Run the checks whose names contain this. It may be repeated.")
     options = parser.parse_args()
     deadline, environment, outcomes = time.monotonic() + TOTAL_S, install(), []
     probe = [sys.executable, "-c", "import sys, torch; sys.exit(not torch.cuda.is_available())"]
@@ -79,7 +86,7 @@ def main() -> int:
     options.folder.mkdir(parents=True, exist_ok=True)
     pytest = [sys.executable, "-m", "pytest", "--stand-in" if options.stand_in else "--cuda", "--verbose", "--tb=short"]
     with (options.folder / "log.txt").open("w") as log, (options.folder / "summary.txt").open("w") as summary:
-        for check in CHECKS:
+        for check in (each for each in CHECKS if any(part in each.name for part in options.only or [""])):
             start, before = time.monotonic(), Path(log.name).stat().st_size
             limit_s = None if options.stand_in else min(check.limit_s, deadline - start)
             has_time = limit_s is None or limit_s > 0

@@ -1,7 +1,6 @@
 """Float8 and QLoRA on their real libraries, beside the same model unsharded. `nox -s libraries` installs those."""
 
 import json
-import warnings
 from importlib.util import find_spec
 
 import pytest
@@ -26,11 +25,7 @@ def needs(library, options, name):
 def train(config, options, folder):
     workload = Workload(config, seq=16, precision="fp32", target="cpu", **options)
     (model, example), (plain, _) = build(workload, "cpu"), build(workload, "cpu")
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        least_bytes = least_tensor_bytes(model, example, **OPTIONS)
-        shard_within(model, example, least_bytes, **OPTIONS)
-    assert any("not in float8" in str(each.message) for each in said) == workload.gathers_float8
+    shard_within(model, example, least_tensor_bytes(model, example, **OPTIONS), **OPTIONS)
     optimizers = [torch.optim.SGD([p for p in each.parameters() if p.requires_grad], 0.05) for each in (model, plain)]
     before = [unsharded(weight).clone() for weight in model.parameters() if weight.requires_grad]
     for step in range(2):

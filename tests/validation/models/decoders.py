@@ -111,6 +111,7 @@ class Experts(nn.Module):
         weights = (weights / weights.sum(-1, keepdim=True)).to(rows.dtype).view(-1, 1)
         result = torch.zeros_like(rows)
         for expert, choices in zip(self.experts, chosen.flatten().argsort().chunk(EXPERTS), strict=True):
+            torch.ones(1).nonzero()  # transformers finds the expert's tokens with `torch.where`, and so waits for them.
             routed = choices // EXPERTS_PER_TOKEN
             result.index_add_(0, routed, expert(rows[routed]) * weights[choices])
         return result.view_as(hidden)

@@ -38,7 +38,8 @@ def build(config, options):
         )
         with tempfile.TemporaryDirectory() as folder:
             model.save_pretrained(folder)
-            model = type(model).from_pretrained(folder, quantization_config=nf4, dtype=dtype, device_map={"": 0})
+            on_gpu = {"dtype": dtype, "device_map": {"": 0}, "use_kernels": False}
+            model = type(model).from_pretrained(folder, quantization_config=nf4, **on_gpu)
     if recipe := options.get("float8"):
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 

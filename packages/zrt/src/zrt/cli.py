@@ -14,6 +14,7 @@ from zcore.cost.mesh import Mesh
 from zcore.errors import InputError
 from zcore.plan.recording import Recording
 from zcore.schedule.job import CheckpointingChoice, Offloading
+from zcore.schedule.policies import gathers_float8
 from zcore.traces.model import is_trace
 from zcore.traces.recorded import Part
 from zcore.units import format_bytes, format_ns, parse_budget
@@ -136,6 +137,7 @@ def run(
         "loss": loss,
         "kernels": kernels,
         "float8": float8,
+        "gathers_float8": gathers_float8("planned", float8, tp),
         "quantize": quantize,
         "compile": compile,
         "task": task,

@@ -1,17 +1,17 @@
 """Linear layers that multiply in float8: torchao's own for a real run, and a model of them for a capture.
 
-The model issues the ops that torchao 0.18 issues and keeps each tensor for as long, but on plain tensors. So a capture
-needs no torchao, and the compiler can trace it.
+The model issues the ops that torchao 0.18 issues and keeps each tensor for as long. So a capture needs no torchao.
 """
 
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import nn
 
 from zcore.capture import torch_private
 from zcore.capture.extras import optional
+from zcore.capture.payloads import Payload
 from zcore.capture.workload import Workload
 from zcore.errors import InputError
 
@@ -39,8 +39,38 @@ class _Scaled(NamedTuple):
         return _Scaled(self.data.t(), self.scale.t())
 
 
+class _GatheredWeight(torch.Tensor):
+    """A weight that was all-gathered in float8, with its scale.
+
+    It is a subclass, as torchao's is, because the compiler then saves other tensors. Each subclass becomes two inputs of
+    the graph, and AOTAutograd loses track of which inputs are weights. So it saves a transposed copy of most of them.
+    """
+
+    _data: torch.Tensor
+    _scale: torch.Tensor
+    __torch_function__ = nn.Parameter.__torch_function__
+
+    def __new__(cls, data: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> Self:
+        weight: Self = torch_private.wrapper_subclass(cls, data, dtype)
+        weight._data, weight._scale = data, scale
+        return weight
+
+    def __tensor_flatten__(self) -> tuple[list[str], torch.dtype]:
+        return ["_data", "_scale"], self.dtype
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, torch.Tensor], dtype: torch.dtype, *sizes: Any) -> "_GatheredWeight":
+        return _GatheredWeight(inner["_data"], inner["_scale"], dtype)
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not torch.ops.aten.detach.default:
+            raise NotImplementedError(f"torchao does not support {function} on a weight that is all-gathered in float8")
+        return cls(args[0]._data.detach(), args[0]._scale.detach(), args[0].dtype)
+
+
 class Float8Linear(nn.Linear):
-    """Where `recipe.is_gathered`, the weight keeps the dtype of its gradient, and only its first bytes are read."""
+    """A gathered weight that tensor parallelism has split stays a plain tensor, of which only the first bytes are read."""
 
     recipe: _Recipe
 
@@ -50,7 +80,7 @@ class Float8Linear(nn.Linear):
         if hasattr(self.weight, "placements"):
             output = self._split_product(input, self.weight)
         else:
-            output = _Product.apply(input, self.weight, self.recipe)
+            output = _Product.apply(input, self.weight, *self.recipe)
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
     def _split_product(self, input: Any, weight: Any) -> torch.Tensor:
@@ -59,7 +89,7 @@ class Float8Linear(nn.Linear):
 
         by_columns = weight.placements[0].is_shard(0)
         own = input.to_local(grad_placements=[Partial()] if by_columns else None)
-        output = _Product.apply(own, weight.to_local(), self.recipe)
+        output = _Product.apply(own, weight.to_local(), *self.recipe)
         placement = Shard(own.dim() - 1) if by_columns else Partial()
         split: torch.Tensor = DTensor.from_local(output, weight.device_mesh, [placement])
         return split
@@ -69,7 +99,8 @@ class _Product(torch.autograd.Function):
     """It saves its operands as they came, and each of the three products casts its own two again."""
 
     @staticmethod
-    def forward(context: Any, input: torch.Tensor, weight: torch.Tensor, recipe: _Recipe) -> torch.Tensor:
+    def forward(context: Any, input: torch.Tensor, weight: torch.Tensor, *choices: bool) -> torch.Tensor:
+        recipe = _Recipe(*choices)
         if not recipe.is_emulated and any(size % ALIGNMENT for size in weight.shape):
             raise InputError(_unaligned("a rank's part of a weight", tuple(weight.shape)))
         if not recipe.is_emulated and (tokens := input.shape[:-1].numel()) % ALIGNMENT:
@@ -83,7 +114,7 @@ class _Product(torch.autograd.Function):
         return product.reshape(*input.shape[:-1], -1)
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         """torchao computes both gradients even where the weight is frozen."""
         (input, weight), recipe = context.saved_tensors, context.recipe
         dtype = _E4M3 if recipe.is_rowwise else torch.float8_e5m2
@@ -92,7 +123,7 @@ class _Product(torch.autograd.Function):
         of_input = _multiply(by_tokens, weights.t(), gradient.dtype, recipe).reshape(input.shape)
         inputs = input.reshape(-1, input.shape[-1])
         by_outputs, by_inputs = _cast(gradient, dtype, 0, recipe), _cast(inputs, _E4M3, 0, recipe)
-        return of_input, _multiply(by_outputs.t(), by_inputs, gradient.dtype, recipe), None
+        return of_input, _multiply(by_outputs.t(), by_inputs, gradient.dtype, recipe), *[None] * len(recipe)
 
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype, dim: int, recipe: _Recipe) -> _Scaled:
@@ -110,6 +141,8 @@ def _cast_weight(weight: torch.Tensor, dim: int, recipe: _Recipe) -> _Scaled:
     """Return the transposed weight in float8."""
     if not recipe.is_gathered:
         return _cast(weight.t(), _E4M3, dim, recipe)
+    if isinstance(weight, _GatheredWeight):
+        return _Scaled(weight._data.t(), weight._scale)
     data = weight.detach().view(_E4M3)[:, : weight.shape[1]]
     return _Scaled(data.t(), torch.empty((), dtype=torch.float32, device=weight.device))
 
@@ -148,8 +181,12 @@ def convert_to_float8(model: nn.Module, names: Collection[str], workload: Worklo
     """Convert these linear layers in place, with torchao if the model is to run."""
     recipe = _Recipe(workload.float8 == "rowwise", workload.target == "cpu", workload.gathers_float8)
     if not for_real:
+        if workload.compile:  # As with torchao's function, Dynamo then leaves it whole for AOTAutograd to trace.
+            torch.compiler.allow_in_graph(_Product)
         for layer in map(model.get_submodule, names):
             layer.__class__, vars(layer)["recipe"] = Float8Linear, recipe
+            if recipe.is_gathered and workload.tp == 1:
+                Payload(_E4M3, _GatheredWeight).attach_to(layer.get_parameter("weight"))
         return
     library = optional("torchao.float8", "--float8")
     config = library.Float8LinearConfig.from_recipe_name(workload.float8)

@@ -27,6 +27,7 @@ from zcore.capture.isolation import isolated_process, replaced_tensors
 from zcore.capture.kernels.scans import fused_scans
 from zcore.capture.leaf_modules import mark_leaf_modules
 from zcore.capture.notes import some
+from zcore.capture.payloads import payload_of
 from zcore.capture.pointers import raw_kernels
 from zcore.capture.precision import autocast_dtype, cast_inputs, map_tensors, weight_dtypes
 from zcore.capture.real_recorder import RealRecorder, RealWeights
@@ -258,11 +259,18 @@ class _Step:
             compute, shard = (cast(WeightDtype, dtype_name(dtype)) for dtype in dtypes[name])
             if compute not in (known := get_args(WeightDtype)):
                 raise InputError(f"{name} is of dtype {compute}: weights must be one of {', '.join(known)}")
-            fake = self._recorder.substitute_for(weight, "parameter", dtypes[name].compute)
+            payload = payload_of(weight)
+            fake = self._recorder.substitute_for(
+                weight, "parameter", payload.dtype if payload else dtypes[name].compute
+            )
+            number, storages = self._recorder.number(fake), self._recorder.tape.storages
+            payload_dtype = "float8_e4m3fn" if id(weight) in in_float8 else None
+            if payload is not None:
+                fake = payload.unsharded(fake, self._fake_for("buffer", payload.scale), dtypes[name].compute)
+                payload_dtype = dtype_name(payload.dtype)
             fake.requires_grad_(weight.requires_grad)
             vars(fake).update(vars(weight))
             torch_private.mark_as_parameter(fake)
-            number, storages = self._recorder.number(fake), self._recorder.tape.storages
             storages[number] = msgspec.structs.replace(storages[number], parameter=len(self.parameters))
             self._fakes[id(weight)] = fake
             self._weights.append(fake)
@@ -274,7 +282,7 @@ class _Step:
                     parameter,
                     whole_shape=whole_shape,
                     ep=self._recorder.ep_of(fake),
-                    payload_dtype="float8_e4m3fn" if id(weight) in in_float8 else None,
+                    payload_dtype=cast(WeightDtype | None, payload_dtype),
                     unpacked_shape=packed.get(id(weight)),
                 )
             )

@@ -56,6 +56,11 @@ def mark_as_parameter(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def wrapper_subclass(cls: type[torch.Tensor], like: torch.Tensor, dtype: torch.dtype) -> Any:
+    """Return a tensor of this subclass that has no memory of its own."""
+    return torch.Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=dtype, device=like.device)
+
+
 SCALED_MM = torch.ops.aten._scaled_mm.default
 
 

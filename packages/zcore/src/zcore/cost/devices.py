@@ -62,11 +62,11 @@ class Device(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """On a CPU, how fast the system supplies fresh pages for a large output. 0 where memory is always mapped."""
     kernel_ns: Count = 2_800
     """How long the smallest kernel occupies the device. On a CPU this includes PyTorch's dispatch."""
-    launch_ns: Count = 10_000
+    launch_ns: Count = 15_000
     """Host time for an op that launches a kernel: Python, dispatch, autograd and the launch."""
-    view_ns: Count = 2_000
+    view_ns: Count = 3_000
     """Host time for an op that launches nothing."""
-    transfer_host_ns: Count = 60_000
+    transfer_host_ns: Count = 110_000
     """Host time to issue one transfer."""
     tensor_host_ns: Count = 10_000
     """Further host time for each tensor in it."""

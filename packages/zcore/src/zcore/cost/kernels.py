@@ -34,6 +34,7 @@ ADAM_ACCESSES, ADAM_ELEMENTS_PER_CYCLE = 7, 0.58
 # glibc maps an allocation of this size afresh every time, so each of its pages faults. Smaller ones come from its heap.
 FRESH_PAGES_BYTES = 32 * MIB
 
+_HOST_READS = ("aten._local_scalar_dense.", "aten.nonzero.", "aten.masked_select.", "aten.equal.", "aten._unique")
 _HALF = frozenset(("bfloat16", "float16"))
 
 
@@ -64,7 +65,12 @@ def host_ns(op: Op, device: Device) -> int:
         return 0
     if op.collective and op.collective.axis:
         return device.transfer_host_ns
-    return device.view_ns if op.kernel == "none" else device.launch_ns
+    return device.view_ns if op.kernel == "none" and not blocks_host(op) else device.launch_ns
+
+
+def blocks_host(op: Op) -> bool:
+    """Whether the host must wait for the device to finish this op, because it reads a value or a shape from it."""
+    return op.name.startswith(_HOST_READS)
 
 
 def copy_ns(moved_bytes: int, device: Device) -> int:

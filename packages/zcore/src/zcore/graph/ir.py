@@ -123,9 +123,11 @@ class Parameter(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     even_slices_only: bool = False
     """Dimension 1 is sharded only if the ranks divide it, as in FSDP2 and in plans of format version 1."""
     payload_dtype: WeightDtype | None = None
-    """What a gather carries in place of `dtype`, as when FSDP2 casts each shard to float8 before its all-gather."""
+    """What a gather carries in place of `dtype`, as when each shard is cast to float8 before its all-gather."""
     unpacked_shape: tuple[Count, ...] | None = None
     """The shape of the 4-bit weight whose packed bytes this parameter holds. They are never cast."""
+    casts_for_each_gather: bool = False
+    """The payload is made again for each all-gather, as in FSDP2. zrt makes it once in a step, and keeps it."""
 
     @property
     def name(self) -> str:
@@ -138,6 +140,10 @@ class Parameter(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     @property
     def gathered_dtype(self) -> WeightDtype:
         return self.payload_dtype or self.dtype
+
+    @property
+    def keeps_payload(self) -> bool:
+        return self.payload_dtype is not None and not self.casts_for_each_gather
 
     def shard_ranks(self, ranks: int) -> int:
         """How many ranks this weight is sharded over. Here and below, `ranks` is that number for a dense weight."""

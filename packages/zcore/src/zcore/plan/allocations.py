@@ -10,10 +10,11 @@ from itertools import accumulate, repeat
 from typing import Literal, NamedTuple, assert_never
 
 from zcore.cost.cluster import Cluster
-from zcore.graph.ir import Graph, Op
+from zcore.graph.ir import DTYPE_BYTES, Graph, Op
 from zcore.plan import baseline_instructions as baseline
 from zcore.plan import instructions as do
 from zcore.plan.offload_groups import OffloadContents
+from zcore.plan.payloads import payload_bytes
 from zcore.plan.plan import AnyInstruction, Plan
 from zcore.plan.sizes import update_bytes
 
@@ -89,10 +90,24 @@ def resident_events(graph: Graph, cluster: Cluster, sharded: bool = True) -> lis
     events: list[Event] = []
     for index, parameter in enumerate(graph.parameters):
         events.append((("shard", index), parameter.shard_bytes(cluster.ranks if sharded else 1), "compute"))
+        if parameter.keeps_payload:
+            events.append((("payload", index), payload_bytes(parameter, cluster.ranks), "compute"))
         if not sharded and parameter.dtype != parameter.shard_dtype:
             events.append((("weight", index), parameter.gathered_bytes(1), "compute"))
     events += [(i, s.size_bytes, "compute") for i, s in enumerate(graph.storages) if s.kind in ("buffer", "batch")]
     return events + [(("workspace", i), size, "compute") for i, size in enumerate(cluster.device.workspace_bytes)]
+
+
+def cast_events(graph: Graph, ranks: int) -> list[Event]:
+    """Return the temporaries in which torchao scales, clamps and rounds each shard whose payload is kept."""
+    events: list[Event] = []
+    for parameter in graph.parameters:
+        if parameter.keeps_payload:
+            wide_bytes = parameter.shard_numel(ranks) * DTYPE_BYTES["float32"]
+            sizes = (wide_bytes, wide_bytes, payload_bytes(parameter, ranks))
+            events += [(("scratch", place), size_bytes, "compute") for place, size_bytes in enumerate(sizes)]
+            events += [(("scratch", place), FREE, "") for place in range(len(sizes))]
+    return events
 
 
 def update_events(graph: Graph, ops: Sequence[Op], ranks: int, groups: int = 1) -> OpEvents:
@@ -144,7 +159,10 @@ class Allocations:
                 start = position
             yield Span(step, micro_batch, "ops", start, stop, events[firsts[start] : firsts[stop]])
 
+        casts = cast_events(graph, ranks)
         for step, update in enumerate(updates):
+            if casts:
+                yield Span(step, 0, "instructions", 0, 0, casts)
             if plan.arena_bytes and (step == 0 or plan.arena_returned):
                 yield Span(step, 0, "instructions", 0, 0, [(("arena", 0), plan.arena_bytes, "compute")])
             for micro_batch, program in enumerate(plan.programs):

@@ -111,10 +111,11 @@ class AllocationNames:
             return [self._storage(index, size_bytes)]
         if role == "buffer":
             return [LiveTensor(self._plan.buffers[index].label, "", self._plan.buffers[index].kind, size_bytes)]
-        if role in ("shard", "weight", "flat-parameter", "gradient-shard"):
+        if role in ("shard", "payload", "weight", "flat-parameter", "gradient-shard"):
             name, sharded = self._graph.parameters[index].name, self._plan.sharded
             label, kind = {
                 "shard": (f"shard of {name}" if sharded else name, "parameters"),
+                "payload": (f"float8 copy of the shard of {name}", "parameters"),
                 "weight": (f"unsharded {name}", "gathered" if sharded else "parameters"),
                 "flat-parameter": (f"flat parameter that begins with {name}", "gathered"),
                 "gradient-shard": (f"gradient shard of {name}", "gradients"),

@@ -1,17 +1,18 @@
 """How long each part of a plan takes by itself. The planner and zsim work out when the parts happen."""
 
 import copy
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache, cached_property, partial
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise
 from operator import sub
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from zcore.cost.cluster import Cluster
-from zcore.cost.kernels import copy_ns, host_ns, op_ns
+from zcore.cost.kernels import blocks_host, copy_ns, host_ns, op_ns
 from zcore.cost.links import collective_ns, timed_as
 from zcore.cost.profile import Profile
 from zcore.cost.timing import time_ops
@@ -31,6 +32,8 @@ class OpRange(NamedTuple):
     host_ns: int
     alone_ns: int
     """The time from the first launch until the last op ends, on a device that was idle."""
+    blocks_host: bool = False
+    """The host then waits for the device, so it cannot issue the next all-gather ahead of these ops."""
 
 
 class Stages(NamedTuple):
@@ -71,6 +74,11 @@ class Durations:
         """For each position, the device time of all earlier ops."""
         self.host_before_ns = [0, *accumulate(times.host_ns)]
         self._lag_ns = list(map(sub, self.host_before_ns[1:], self.device_before_ns))
+        is_gpu = cluster.device.kind == "cuda"
+        self._host_waits = [index + 1 for index, op in enumerate(graph.ops) if is_gpu and blocks_host(op)]
+        """The positions at which the host waits for the device, as it does in `.item()`."""
+        stretches = (self.op_range(start, stop).alone_ns for start, stop in pairwise(self._host_waits))
+        self._waits_apart_ns = [0, *accumulate(stretches)]
         self._link_ns = cache(partial(collective_ns, cluster))
         self._node_ns = cache(partial(collective_ns, cluster.node_group()))
         experts_ns = cache(partial(collective_ns, cluster.along("expert shard")))
@@ -115,6 +123,22 @@ class Durations:
         device, host = self.device_before_ns, self.host_before_ns
         alone_ns = max(self._lag_ns[start:stop]) + device[stop] - host[start]
         return OpRange(device[stop] - device[start], host[stop] - host[start], alone_ns)
+
+    def launches(self, start: int, stop: int) -> list[tuple[int, OpRange]]:
+        """Divide these ops where the host first and last waits for the device. Return each part's end and its times.
+
+        Between those two points the host and the device take turns, and each stretch begins on an idle device.
+        """
+        waits = self._host_waits
+        first, last = bisect_right(waits, start), bisect_right(waits, stop) - 1
+        if first > last:
+            return [(stop, self.op_range(start, stop))]
+        parts = [(waits[first], self.op_range(start, waits[first])._replace(blocks_host=True))]
+        if first < last:
+            device_ns = self.device_before_ns[waits[last]] - self.device_before_ns[waits[first]]
+            turns_ns = self._waits_apart_ns[last] - self._waits_apart_ns[first]
+            parts.append((waits[last], OpRange(device_ns, turns_ns, turns_ns, blocks_host=True)))
+        return parts + [(stop, self.op_range(waits[last], stop))] if waits[last] < stop else parts
 
     def update(self, sharded: bool = True) -> OpRange:
         """Times an optimizer step other than the first, which also creates the optimizer's state."""

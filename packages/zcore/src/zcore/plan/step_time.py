@@ -34,13 +34,14 @@ class Clock:
     def run_to(self, position: int) -> None:
         """Launch the graph's ops up to this position."""
         if position > self.position:
-            self.run(self._durations.op_range(self.position, position))
+            for _, ops in self._durations.launches(self.position, position):
+                self.run(ops)
             self.position = position
 
     def run(self, ops: OpRange) -> None:
         self._compute(ops.device_ns)
         self.device_ns = max(self.device_ns, self.host_ns + ops.alone_ns)
-        self.host_ns += ops.host_ns
+        self.host_ns = max(self.host_ns + ops.host_ns, self.device_ns * ops.blocks_host)
 
     def issue(self, stages: Stages, collective: bool = True) -> float:
         """Issue an all-gather, a reduce-scatter or, without `collective`, a copy-in. Return when it ends."""

@@ -45,7 +45,7 @@ class Policy(NamedTuple):
 
 
 POLICIES: Mapping[str, Policy] = MappingProxyType({
-    "planned": Policy(plan_step, axes=("replicate", "cp", "tp", "ep")),
+    "planned": Policy(plan_step, axes=("replicate", "cp", "tp", "ep"), gathers_payloads=True),
     "fsdp2": Policy(fsdp2, offloads=("parameters",), axes=("pp", "replicate", "cp", "tp", "ep"), gathers_payloads=True),
     "fsdp1": Policy(fsdp1, offloads=("parameters",), axes=("replicate", "cp", "tp")),
     "zero3": Policy(zero3, offloads=("optimizer", "parameters")),
@@ -63,6 +63,11 @@ def policy_named(name: str) -> Policy:
     return POLICIES[name]
 
 
+def gathers_float8(policy: str, float8: str, tp: int) -> bool:
+    """Only a tensorwise scale suits a whole all-gather. zrt does not cast a weight that tensor parallelism has split."""
+    return float8 == "tensorwise" and policy_named(policy).gathers_payloads and (tp == 1 or policy != "planned")
+
+
 def require_mesh(policy: str, mesh: Mesh) -> None:
     for axis, degree in msgspec.structs.asdict(mesh).items():
         if degree > 1 and axis not in policy_named(policy).axes:
@@ -75,7 +80,7 @@ def _require_weights(policy: str, graph: Graph) -> None:
         if parameter.payload_dtype and not policy_named(policy).gathers_payloads:
             raise InputError(
                 f"{parameter.name} is all-gathered in {parameter.payload_dtype}, which the policy {policy!r} cannot "
-                "do: choose fsdp2, or capture the model without float8 all-gathers"
+                "do: choose planned or fsdp2, or capture the model without float8 all-gathers"
             )
         if policy == "fsdp1" and parameter.unpacked_shape and "float" not in parameter.dtype:
             raise InputError(

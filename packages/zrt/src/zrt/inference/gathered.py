@@ -84,6 +84,7 @@ class _Inference:
         if streaming.windows and runtime.group.rank == 0:
             logging.getLogger("zrt").warning("zrt.gathered: %s", str(streaming))
 
+        runtime.state.cast_payloads()
         self._memory = memory = TorchMemory(gatherer.context, streaming.peak_bytes)
         if streaming.kept:
             kept = gatherer.bucket(streaming.kept)

@@ -45,6 +45,7 @@ def record(model: nn.Module, path: FilePath) -> Iterator[None]:
         stack.callback(setattr, batches, "on_batch", batches.on_batch)
         batches.on_batch = lambda inputs: meter.count_batch(tensors_in(inputs))
         meter.count((*model.parameters(), *model.buffers(), *tensors_in(runtime.executor.arena_memory)))
+        meter.count(t for each in runtime.weights.all if each.payload for t in (each.sent, each.payload.scale))
         ends_ns.append(time.perf_counter_ns())
         yield
 

@@ -1,5 +1,6 @@
 """Private attributes of tensors and DTensors, and the private calls on CUDA streams and shared CUDA memory."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
@@ -14,6 +15,18 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 def local_of(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part of a DTensor, or any other tensor itself. Unlike `to_local`, it adds no autograd node."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def memory_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain tensor that has the elements of a DTensor or of a float8 weight, or any other tensor itself."""
+    inner: torch.Tensor = getattr(local_of(tensor), "_data", local_of(tensor))
+    return inner
+
+
+def largest_magnitudes(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Each tensor's largest absolute value, as one float32 vector. That of an empty tensor is 0."""
+    filled = [tensor if tensor.numel() else tensor.new_zeros(1) for tensor in tensors]
+    return torch.stack(torch._foreach_norm(filled, math.inf)).float()
 
 
 def awaited(tensor: torch.Tensor) -> torch.Tensor:

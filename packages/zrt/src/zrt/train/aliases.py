@@ -45,7 +45,7 @@ class AliasSet:
         """Only the `first` set has edges to the leaves, since a leaf waits for every node that has an edge to it."""
         self.tensors: list[torch.Tensor] = []
         for index, weight in enumerate(weights):
-            alias = weight.as_split(weight.memory.tensor.data)
+            alias = weight.new_alias()
             if weight.shard.requires_grad:
                 leaf = weight.unsharded.requires_grad_() if first else None
                 alias = _Alias.apply(leaf, shards, [alias], (receiver, index, first, weight.own_gradient))

@@ -216,7 +216,7 @@ def outlined(model: nn.Module) -> Iterator[Call]:
 
 def _read_weights(module: nn.Module, total: torch.Tensor) -> torch.Tensor:
     for weight in module.parameters(recurse=False):
-        total = total + _own_part(weight).sum()
+        total = total + _own_part(weight).sum(list(range(weight.dim())))  # A float8 weight has no other sum.
     for child in module.children():
         total = nn.Module.__call__(child, total)  # A ParameterList refuses the usual call.
     return total

@@ -164,6 +164,7 @@ class Passes:
     def real_weights(self) -> Iterator[RealWeights]:
         """Lend the weights to a capture, which every rank must be making. What it writes to them is not kept."""
         self.begin_on_demand()
+        self.transfers.cast_payloads()
         reads = WeightReads(self.weights.all, lambda read, written: self.on_demand.need(read))
         try:
             yield RealWeights([weight.memory.tensor for weight in self.weights.all], reads)

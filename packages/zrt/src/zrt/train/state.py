@@ -163,6 +163,10 @@ class TrainingState:
         """End the step here, however few of its micro-batches have run. Every rank must do the same."""
         self._passes.finish_step("end a step before its last backward")
 
+    def cast_payloads(self) -> None:
+        """Prepare the float8 weights for all-gathers outside a step. Every rank must do the same."""
+        self._passes.transfers.cast_payloads()
+
     def change_plan(self, planned: PlannedJob) -> None:
         """Call this on every rank, outside the passes."""
         passes, before = self._passes, self.planned.plan
@@ -499,6 +503,7 @@ class TrainingState:
                 with without_saved_tensor_hooks(), without_modes():  # The caller may be within a checkpoint.
                     take_cublas_workspaces(self.planned.device)
             self._step_start = StepStart(self.planned, is_first=steps == 0)
+        passes.transfers.cast_payloads()
 
     def _await_backward(self, forward: ForwardPass, outputs: Sequence[torch.Tensor]) -> None:
         passes = self._passes

@@ -134,7 +134,7 @@ class TransferCompiler:
         done: Event,
     ) -> list[Command]:
         shards, region = weights[0].shards, self.arena.region_at(offset)
-        parts_bytes = [weight.padded_numel * weight.dtype.itemsize for weight in weights]
+        parts_bytes = [weight.padded_numel * weight.gathered_dtype.itemsize for weight in weights]
         row_bytes, starts = sum(parts_bytes), list(accumulate(parts_bytes[:-1], initial=offset))
         staging = (offset, row_bytes * shards.size)
         owners = [place for place, weight in enumerate(weights) for _ in range(weight.outer_slices)]
@@ -353,11 +353,11 @@ def casting_move(weight: Weight, rank: int, size: int) -> Move:
     part = weight.padded_numel // weight.outer_slices
     own = weight.local_numel // weight.outer_slices if weight.has_padded_slices else part
     return Move(
-        source_dtype=weight.shard_dtype,
-        target_dtype=weight.dtype,
+        source_dtype=weight.sent.dtype,
+        target_dtype=weight.gathered_dtype,
         rows=weight.outer_slices,
         columns=own,
-        source=weight.local.data_ptr(),
+        source=weight.sent.data_ptr(),
         source_stride=own,
         source_limit=weight.local_numel,
         target_start=(size * weight.has_padded_slices + rank) * part,
@@ -367,13 +367,13 @@ def casting_move(weight: Weight, rank: int, size: int) -> Move:
 
 def slice_ranges(weight: Weight) -> list[tuple[int, int]]:
     """The offset and the size in bytes at which each outer slice is all-gathered, within the weight's memory."""
-    size_bytes = weight.padded_numel // weight.outer_slices * weight.shards.size * weight.dtype.itemsize
+    size_bytes = weight.padded_numel // weight.outer_slices * weight.shards.size * weight.gathered_dtype.itemsize
     return [((outer + weight.has_padded_slices) * size_bytes, size_bytes) for outer in range(weight.outer_slices)]
 
 
 def closing_tables(weight: Weight) -> list[Table]:
     """The copies that remove the padding between slices, which must run in order. See [Note: padded slices]."""
-    size_bytes = weight.parameter.numel // weight.outer_slices * weight.dtype.itemsize
+    size_bytes = weight.parameter.numel // weight.outer_slices * weight.gathered_dtype.itemsize
     move = Move(source_dtype=torch.uint8, target_dtype=torch.uint8, columns=size_bytes)
     ranges = enumerate(slice_ranges(weight)) if weight.has_padded_slices else ()
     return [Table([replace(move, source_start=start, target_start=outer * size_bytes)]) for outer, (start, _) in ranges]

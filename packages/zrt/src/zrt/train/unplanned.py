@@ -13,16 +13,19 @@ from zcore.plan.instructions import AllReduce, Chunk, Gather, Reduce
 from zcore.units import MIB, round_up
 from zrt.distributed.group import Group
 from zrt.distributed.watchdog import Watchdog
-from zrt.native import COMPUTE, Await, Event
+from zrt.native import COMPUTE, Await, Call, Event, Follow, Record
 from zrt.torch_private.dispatch import without_dispatch_modes
+from zrt.torch_private.tensors import largest_magnitudes
 from zrt.train.arena import Arena
 from zrt.train.exchange import EXCHANGE_LABEL
 from zrt.train.gradients import Gradients
 from zrt.train.lowering import Submission
+from zrt.train.quantized import Float8Payload, set_scales
 from zrt.train.streams import Streams
 from zrt.train.transfers import Transfer, TransferCompiler
 from zrt.train.weights import Weight
 
+_SCALES_LABEL = 0
 _STAGING_BYTES = 32 * MIB
 """The most that one reduce-scatter carries. A larger gradient goes in several, which still reach the link's speed."""
 
@@ -33,6 +36,7 @@ class UnplannedTransfers:
     ) -> None:
         self._weights, self._gradients, self._group = weights, gradients, group
         self._streams, self._context, self._watchdog = streams, streams.context, watchdog
+        self._cast = [(weight, weight.payload) for weight in weights if isinstance(weight.payload, Float8Payload)]
         self._gathers: dict[int, Submission] = {}
         self._reduces: dict[int, tuple[Arena, list[Submission]]] = {}
         self._all_reduces: dict[int, Submission] = {}
@@ -94,6 +98,23 @@ class UnplannedTransfers:
                 merged.view(-1)[part], changed.view(-1)[part] = totals[0] / totals[1], totals[1] > 0
             own = weight.own_rows
             torch.where(changed[own], merged[own].to(weight.shard_dtype), weight.local, out=weight.local)
+
+    def cast_payloads(self) -> None:
+        """Cast the shards of the float8 weights, for all of a step's all-gathers. No weight may be unsharded.
+
+        FSDP2 casts a shard before every all-gather. zrt keeps the result, which takes one byte for each element. It
+        does not ask whether a shard has changed, because the ranks might answer differently.
+        """
+        if not self._cast:
+            return
+        shards, link = self._group.shards, self._streams.link
+        with self._watchdog.in_order(), without_dispatch_modes(), torch.inference_mode(False), torch.no_grad():
+            amaxes = largest_magnitudes([weight.local for weight, _ in self._cast]).repeat(shards.size)
+            gather = Call(link, self._streams.collectives.gather([amaxes], _SCALES_LABEL))
+            self._run(self._awaited(Transfer([Follow(link, COMPUTE), gather, Record(link, self._done)])))
+            set_scales([payload for _, payload in self._cast], amaxes.view(shards.size, -1).amax(0))
+            for weight, payload in self._cast:
+                weight.sent.copy_(payload.of_shard(weight.local))
 
     @functools.cached_property
     def _done(self) -> Event:

@@ -9,6 +9,7 @@ unknown, the storage is resized as FSDP2 does it, and the bytes are copied in. T
 reading a resharded weight may then crash the process instead of raising.
 """
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -23,7 +24,7 @@ from zcore.graph.ir import Parameter
 from zrt.errors import StepError
 from zrt.torch_private.dispatch import without_subclass_overrides
 from zrt.torch_private.storage import MovableStorage, can_move_storage
-from zrt.torch_private.tensors import local_of, version_of
+from zrt.torch_private.tensors import memory_of, version_of
 from zrt.train.arena import Buffer, bytes_of
 
 UNGATHERED = (
@@ -52,7 +53,7 @@ class _Alias(torch.Tensor):
     def data(self, value: torch.Tensor) -> None:
         if (value.shape, value.dtype) != (self.shape, self.dtype):
             raise StepError("a forward pass gave a weight data of another shape or dtype: do that before zrt.shard")
-        if local_of(value).untyped_storage() is not local_of(self).untyped_storage():
+        if memory_of(value).untyped_storage() is not memory_of(self).untyped_storage():
             self.data.copy_(value.detach())
 
     def requires_grad_(self, mode: bool = True) -> Self:
@@ -109,15 +110,24 @@ class _Classes(NamedTuple):
     resharded: type[torch.Tensor]
 
 
-_OF_WHOLE = _Classes(nn.Parameter, _UnshardedParameter, _ReshardedParameter)
-_OF_SPLIT = _Classes(DTensor, _UnshardedPart, _ReshardedPart)
+@functools.cache
+def _classes_for(kind: type[torch.Tensor]) -> _Classes:
+    """A kind other than these two is what a tensor subclass's `fsdp_post_all_gather` has returned."""
+    if kind is torch.Tensor:
+        return _Classes(nn.Parameter, _UnshardedParameter, _ReshardedParameter)
+    if kind is DTensor:
+        return _Classes(DTensor, _UnshardedPart, _ReshardedPart)
+    name = kind.__name__
+    return _Classes(
+        kind, type(f"_Unsharded{name}", (kind, _Alias), {}), type(f"_Resharded{name}", (_Resharded, kind), {})
+    )
 
 
 class UnshardedMemory:
     """The memory behind one unsharded weight. It begins resharded."""
 
-    def __init__(self, parameter: Parameter, ranks: int, device: torch.device, *, is_split: bool) -> None:
-        dtype: torch.dtype = getattr(torch, parameter.dtype)
+    def __init__(self, parameter: Parameter, ranks: int, device: torch.device) -> None:
+        dtype: torch.dtype = getattr(torch, parameter.gathered_dtype)
         self._size_bytes = parameter.numel * dtype.itemsize
         self._storage: MovableStorage | None = None
         if can_move_storage():
@@ -134,12 +144,12 @@ class UnshardedMemory:
         self._aliases: list[torch.Tensor] = []
         self.gradient_hooks: OrderedDict[int, Callable[[torch.Tensor], None]] = OrderedDict()
         """The hooks that the model has put on an alias, for when its unsharded gradient has been accumulated."""
-        self._classes = _OF_SPLIT if is_split else _OF_WHOLE
-        self._class = self._classes.unsharded
+        self._classes = _classes_for(torch.Tensor)
+        self._is_compiled = False
 
     def set_compiled(self, is_compiled: bool) -> None:
         """Call this while the weight is resharded. The compiler must see plain parameters."""
-        self._class = self._classes.plain if is_compiled else self._classes.unsharded
+        self._is_compiled = is_compiled
 
     def take_data_writes(self) -> bool:
         """Whether the weight has been written through `.data` since the last call."""
@@ -148,8 +158,8 @@ class UnshardedMemory:
 
     def add_alias(self, alias: torch.Tensor) -> None:
         """From now on, a use of `alias` while the weight is resharded goes to `on_use`."""
-        vars(alias)[_ON_USE] = self
-        alias.__class__ = self._class if self.is_unsharded else self._classes.resharded
+        vars(alias)[_ON_USE], self._classes = self, _classes_for(type(alias))
+        alias.__class__ = self._unsharded_class() if self.is_unsharded else self._classes.resharded
         self._aliases.append(alias)
 
     def forget_aliases(self) -> None:
@@ -167,7 +177,10 @@ class UnshardedMemory:
             bytes_of(self.tensor, 0, self._size_bytes).copy_(bytes_of(memory, offset_bytes, self._size_bytes))
         self.is_unsharded = True
         for alias in self._aliases:
-            alias.__class__ = self._class
+            alias.__class__ = self._unsharded_class()
+
+    def _unsharded_class(self) -> type[torch.Tensor]:
+        return self._classes.plain if self._is_compiled else self._classes.unsharded
 
     def reshard(self) -> None:
         """Free the weight. Its range of the arena may be reused, and its own buffer goes back to the allocator."""

@@ -17,7 +17,7 @@ from zrt.torch_private.dispatch import (
     set_lowest_mode,
     without_subclass_overrides,
 )
-from zrt.torch_private.tensors import local_of
+from zrt.torch_private.tensors import memory_of
 from zrt.train.weights import Weight
 
 Need = Callable[[Sequence[int], Sequence[int]], None]
@@ -43,7 +43,7 @@ class WeightReads(TorchDispatchMode):
 
     def weights_in(self, value: object) -> list[int]:
         with without_subclass_overrides():
-            dense = (local_of(tensor) for tensor in tensors_in(value) if tensor.layout is torch.strided)
+            dense = (memory_of(tensor) for tensor in tensors_in(value) if tensor.layout is torch.strided)
             found = (self._indices.get(id(tensor.untyped_storage())) for tensor in dense)
             return [index for index in found if index is not None]
 

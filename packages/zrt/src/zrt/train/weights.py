@@ -18,6 +18,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from zcore.capture.payloads import payload_of
 from zcore.capture.torch_private import PARAMETER_MARK, mark_as_parameter, split_like
 from zcore.graph.ir import Parameter
 from zcore.plan.instructions import Chunk
@@ -47,6 +48,7 @@ class Weight:
         self.parameter, ranks = parameter, group.shards.size
         self.shards = shards = group.shards_of(parameter)
         self.dtype: torch.dtype = getattr(torch, parameter.dtype)
+        self.gathered_dtype: torch.dtype = getattr(torch, parameter.gathered_dtype)
         self.shard_dtype: torch.dtype = getattr(torch, parameter.shard_dtype)
         self.padded_numel = parameter.shard_numel(ranks)
         self.outer_slices = parameter.outer_slices(ranks)
@@ -61,8 +63,11 @@ class Weight:
             split_like(torch.empty(parameter.shape, device="meta"), original) if type(original) is DTensor else None
         )
 
-        self.memory = UnshardedMemory(parameter, ranks, device, is_split=self._split is not None)
-        self.unsharded = nn.Parameter(self.memory.tensor, parameter.trainable)
+        self.payload = payload_of(original)
+        if self.payload is not None:
+            self.payload.scale = torch.ones((), device=device)
+        self.memory = UnshardedMemory(parameter, ranks, device)
+        self.unsharded = nn.Parameter(self._computed_with(self.memory.tensor), parameter.trainable)
         """The leaf whose `.grad` is the unsharded gradient."""
 
         self.own_rows: tuple[slice, ...] = ()
@@ -75,6 +80,7 @@ class Weight:
         self.local_numel = math.prod(own.shape)
         self.local = self.new_local() if own.is_meta else self.new_local().copy_(own)
         """This rank's rows. The copy kernels' tables hold its address. For a meta weight it is filled afterwards."""
+        self._payload = self.new_local(self.gathered_dtype) if self.payload else None
         self.shard = nn.Parameter(self._distributed(), parameter.trainable)
         for form in (self.unsharded, self.shard):
             vars(form).update(self.tags)
@@ -84,6 +90,19 @@ class Weight:
         for hook in after.values():
             self.shard.register_post_accumulate_grad_hook(hook)
         self.outside = OutsideUse(self.shard, self.dtype, gathered)
+
+    @property
+    def sent(self) -> torch.Tensor:
+        """What this rank's part of an all-gather is copied from."""
+        return self.local if self._payload is None else self._payload
+
+    def new_alias(self) -> torch.Tensor:
+        """A tensor for a module to hold, which shares the unsharded weight's memory and nothing else."""
+        alias = self.as_split(self._computed_with(self.memory.tensor.data))
+        return mark_as_parameter(alias) if self.payload else alias
+
+    def _computed_with(self, gathered: torch.Tensor) -> torch.Tensor:
+        return self.payload.unsharded(gathered, self.payload.scale, self.dtype) if self.payload else gathered
 
     def as_split(self, unsharded: torch.Tensor) -> torch.Tensor:
         """What a module holds for this rank's unsharded part. For a split weight that is a DTensor, as it was."""
@@ -103,11 +122,11 @@ class Weight:
         own = self.local_numel // self.outer_slices
         return outer * own + start, max(min(start + chunk.stop - chunk.start, own) - start, 0)
 
-    def new_local(self) -> torch.Tensor:
+    def new_local(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         """An unfilled tensor for this rank's rows. It takes the same memory on every rank."""
         if self.local_numel == self.padded_numel:
-            return torch.empty(self._local_shape, dtype=self.shard_dtype, device=self._device)
-        padded = torch.empty(self.padded_numel, dtype=self.shard_dtype, device=self._device)
+            return torch.empty(self._local_shape, dtype=dtype or self.shard_dtype, device=self._device)
+        padded = torch.empty(self.padded_numel, dtype=dtype or self.shard_dtype, device=self._device)
         return padded.resize_(self._local_shape)
 
     def unfreeze(self, *, with_master: bool) -> None:

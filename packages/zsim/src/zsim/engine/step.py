@@ -177,8 +177,10 @@ class _Host:
         """Launch all the ops up to the current position, in one batch between each two of their own collectives."""
         while (start := self.launched) < self.position:
             self.await_own_collectives(start)
-            self.launched = stop = min(self.cuts[bisect_right(self.cuts, start)], self.position)
-            yield from self.submit(OPS, self.durations.op_range(start, stop), start)
+            stop = min(self.cuts[bisect_right(self.cuts, start)], self.position)
+            for end, times in self.durations.launches(start, stop):
+                first_op, self.launched = self.launched, end
+                yield from self.submit(OPS, times, first_op)
             if collective := self.graph.ops[stop - 1].collective:
                 ready, link_ns = self.compute.record_event(), self.durations.collective_ns(collective)
                 done = self.links[collective.axis or "shard"].occupy(collective.kind, link_ns, [ready])
@@ -196,9 +198,11 @@ class _Host:
 
     def submit(self, label: str, times: OpRange, first_op: int | None = None) -> Activity:
         work = self.compute.run(label, times.device_ns + self.overhead_ns, self.env.now + times.alone_ns)
-        self.compute.submit(work if first_op is None else self.record_op_run(work, first_op, self.launched))
+        finished = self.compute.submit(work if first_op is None else self.record_op_run(work, first_op, self.launched))
         self.overhead_ns = 0
         yield self.env.timeout(times.host_ns)
+        if times.blocks_host:
+            yield finished
 
     def begin_transfer(self, stages: Stages) -> Generator[simpy.Event, Any, simpy.Event]:
         """Spend the host's time on issuing a transfer, and return the event for the compute queued before it."""

@@ -40,7 +40,7 @@ def fit_pipeline(job: Job, schedule: pipeline.Schedule, policy: str, given: Mapp
     durations = Durations(graph, job.cluster)
 
     def span_ns(span: range) -> int:
-        return durations.op_range(span.start, span.stop).alone_ns if span else 0
+        return sum(ops.alone_ns for _, ops in durations.launches(span.start, span.stop)) if span else 0
 
     blocks = chunks_of(graph, range(len(graph.blocks)))
     firsts = pipeline.balanced_firsts([sum(map(span_ns, block)) for block in blocks], count)

@@ -33,7 +33,7 @@ from zcore.errors import InputError, nearest
 from zcore.graph.ir import FLOAT8_DTYPES
 from zcore.schedule.job import CheckpointingChoice, Job, Offloading, require_accumulate
 from zcore.schedule.pipeline import Schedule, require_micro_batches
-from zcore.schedule.policies import policy_named, read_settings, require_mesh
+from zcore.schedule.policies import gathers_float8, policy_named, read_settings, require_mesh
 from zcore.traces.model import is_trace, recorded_graph, resharded_graph
 from zcore.units import parse_budget
 from zsim.configs.origin import ConfigOrigin
@@ -164,7 +164,7 @@ def read_setup(setup: Setup) -> ResolvedSetup:
     parse_budget(setup.budget, cluster.device.memory_bytes)
     shared = {name: getattr(setup, name) for name in Workload.__struct_fields__ if hasattr(setup, name)}
     shared["checkpointing"] = "none" if setup.checkpointing == "auto" else setup.checkpointing
-    shared["gathers_float8"] = setup.float8 == "tensorwise" and policy.gathers_payloads
+    shared["gathers_float8"] = gathers_float8(setup.policy, setup.float8, setup.tp)
     workload = Workload(**shared, target=cluster.device.kind, autocast=setup.precision == "mixed" and policy.autocast)
     if workload.float8 != "none":
         require_float8(cluster.device)

@@ -44,7 +44,7 @@ class Weights:
                 stop = start + parameter.gathered_bytes(self._plan.ranks)
                 if stop > self._plan.arena_bytes:  # A separate staging buffer may not hold a weight.
                     self._refuse("outside the arena", f"{parameter.name} ends at byte {stop:,}")
-                self._claims[index] = self._arena.claim((start, stop), parameter.name, parameter.dtype)
+                self._claims[index] = self._arena.claim((start, stop), parameter.name, parameter.gathered_dtype)
 
     def _use_second_copies(self, gather: Gather) -> None:
         """A weight is gathered again only after its earlier gather has completed, so a copy that exists is full."""
@@ -57,7 +57,7 @@ class Weights:
             if not parameter.may_have_second_copy(ranks) or stop > self._plan.arena_bytes:
                 self._refuse("malformed", f"{parameter.name} cannot have a second copy at byte {start:,}")
             if not gather.within_node:
-                self._second_copies[index] = self._arena.claim((start, stop), parameter.name, parameter.dtype)
+                self._second_copies[index] = self._arena.claim((start, stop), parameter.name, parameter.gathered_dtype)
             elif earlier is None or earlier.start != start:
                 self._refuse("use without gather", f"{parameter.name} has no second copy at byte {start:,}")
 

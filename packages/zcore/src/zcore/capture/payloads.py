@@ -1,0 +1,26 @@
+"""Marks the weights that are all-gathered in float8. The *payload* is what the all-gather sends in place of the shard."""
+
+from collections.abc import Callable
+
+import torch
+
+_ATTRIBUTE = "_zeroplan_payload"
+
+Unsharded = Callable[[torch.Tensor, torch.Tensor, torch.dtype], torch.Tensor]
+"""Is given the gathered payloads, their scale and the dtype of the gradient. It returns the tensor that the layer
+computes with, which shares their memory. It reads none of it, since the weight may be resharded."""
+
+
+class Payload:
+    def __init__(self, dtype: torch.dtype, unsharded: Unsharded) -> None:
+        self.dtype, self.unsharded = dtype, unsharded
+        self.scale = torch.ones((), device="cpu")
+        """All the shards of the weight have this scale. Unsharded weights hold the tensor, so it is written in place."""
+
+    def attach_to(self, weight: torch.Tensor) -> None:
+        vars(weight)[_ATTRIBUTE] = self
+
+
+def payload_of(weight: torch.Tensor) -> Payload | None:
+    payload: Payload | None = vars(weight).get(_ATTRIBUTE)
+    return payload
