@@ -34,6 +34,9 @@ DEVICE = os.environ.get("ZEROPLAN_TEST_DEVICE", "cpu")
 BACKEND = "nccl" if DEVICE == "cuda" else "gloo"
 
 _PRELOADED = ("torch", "torch._dynamo", "zrt.trial", "architectures", "transformers.models.qwen3.modeling_qwen3")
+if DEVICE == "cuda" and importlib.util.find_spec("torchao"):
+    # transformers then imports torchao, which starts CUDA, and CUDA does not work after a fork.
+    _PRELOADED = _PRELOADED[:3]
 
 
 class Raised(NamedTuple):

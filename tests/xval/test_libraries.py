@@ -41,8 +41,8 @@ def found():
         if rows := [errors[name] for name in jobs if name in errors]:
             memory, time = ([abs(error) for error in column] for column in zip(*rows, strict=True))
             print(
-                f"\n{label}, {len(rows)} jobs: memory {median(memory):.2%} in the median and {max(memory):.2%} at worst,"
-                f" step time {median(time):.1%} and {max(time):.1%}"
+                f"\n{label}, {len(rows)} jobs: memory {median(memory):.2%} in the median and {max(memory):.2%} at worst"
+                f", step time {median(time):.1%} and {max(time):.1%}"
             )
 
 

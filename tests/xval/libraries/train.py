@@ -1,8 +1,8 @@
 """Trains one job on one GPU with the real libraries, and prints what PyTorch measured: `python train.py JOB`.
 
 JOB is JSON: a `config` for transformers, zsim's `options`, and which `library` computes a fused loss. Nothing here
-imports zeroplan. With `--take-turns` after JOB, it waits for a line of input before it uses the GPU, and again before it
-measures. So several jobs can compile at once, and each is still measured alone.
+imports zeroplan. With `--take-turns` after JOB, it waits for a line of input before it uses the GPU, and again before
+it measures. So several jobs can compile at once, and each is still measured alone.
 """
 
 import json

@@ -105,7 +105,7 @@ def _is_vectorised(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def _transposes(tensors: Sequence[torch.Tensor]) -> bool:
-    """Whether the elements along the result's innermost dimension each lie in a memory sector of their own in an input."""
+    """Whether elements that are neighbours in the result lie in different memory sectors in some input."""
     result = tensors[-1]
     inner = min((dim for dim in range(result.dim()) if result.shape[dim] > 1), key=result.stride, default=None)
     inputs = (tensor for tensor in tensors[:-1] if tensor.shape == result.shape)

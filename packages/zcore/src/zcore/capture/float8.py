@@ -42,8 +42,8 @@ class _Scaled(NamedTuple):
 class _GatheredWeight(torch.Tensor):
     """A weight that was all-gathered in float8, with its scale.
 
-    It is a subclass, as torchao's is, because the compiler then saves other tensors. Each subclass becomes two inputs of
-    the graph, and AOTAutograd loses track of which inputs are weights. So it saves a transposed copy of most of them.
+    It is a subclass, as torchao's is, because the compiler then saves other tensors. Each subclass becomes two inputs
+    of the graph, and AOTAutograd loses track of which inputs are weights. It then saves transposed copies of most.
     """
 
     _data: torch.Tensor
@@ -70,7 +70,7 @@ class _GatheredWeight(torch.Tensor):
 
 
 class Float8Linear(nn.Linear):
-    """A gathered weight that tensor parallelism has split stays a plain tensor, of which only the first bytes are read."""
+    """Under tensor parallelism a gathered weight stays a plain tensor, of which only the first bytes are read."""
 
     recipe: _Recipe
 

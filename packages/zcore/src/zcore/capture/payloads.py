@@ -1,4 +1,4 @@
-"""Marks the weights that are all-gathered in float8. The *payload* is what the all-gather sends in place of the shard."""
+"""Marks the weights that are all-gathered in float8. The *payload* is what is sent in place of the shard."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,7 @@ class Payload:
     def __init__(self, dtype: torch.dtype, unsharded: Unsharded) -> None:
         self.dtype, self.unsharded = dtype, unsharded
         self.scale = torch.ones((), device="cpu")
-        """All the shards of the weight have this scale. Unsharded weights hold the tensor, so it is written in place."""
+        """All of the weight's shards have this scale. Unsharded weights hold the tensor, so it is written in place."""
 
     def attach_to(self, weight: torch.Tensor) -> None:
         vars(weight)[_ATTRIBUTE] = self

@@ -138,7 +138,7 @@ class Durations:
             device_ns = self.device_before_ns[waits[last]] - self.device_before_ns[waits[first]]
             turns_ns = self._waits_apart_ns[last] - self._waits_apart_ns[first]
             parts.append((waits[last], OpRange(device_ns, turns_ns, turns_ns, blocks_host=True)))
-        return parts + [(stop, self.op_range(waits[last], stop))] if waits[last] < stop else parts
+        return [*parts, (stop, self.op_range(waits[last], stop))] if waits[last] < stop else parts
 
     def update(self, sharded: bool = True) -> OpRange:
         """Times an optimizer step other than the first, which also creates the optimizer's state."""

@@ -64,7 +64,7 @@ def policy_named(name: str) -> Policy:
 
 
 def gathers_float8(policy: str, float8: str, tp: int) -> bool:
-    """Only a tensorwise scale suits a whole all-gather. zrt does not cast a weight that tensor parallelism has split."""
+    """Whether the weights are cast before their all-gathers. zrt does not do that under tensor parallelism."""
     return float8 == "tensorwise" and policy_named(policy).gathers_payloads and (tp == 1 or policy != "planned")
 
 
