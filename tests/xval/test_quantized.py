@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+from torch import nn
 
 import ranks
 import zrt
@@ -34,22 +35,26 @@ KINDS = [
 ]
 
 
-def compare_gradients(config, options):
-    # The twin's weights are plain, since the compiler cannot differentiate torchao's wrapper without FSDP2.
-    workloads = (
-        Workload(config, seq=64, precision="bf16", **options | more) for more in ({}, {"gathers_float8": False})
-    )
-    (model, example), (plain, _) = (build(workload, "cuda") for workload in workloads)
+def in_bf16(config, device, options):
+    model, example = build(Workload(config, seq=64, precision="bf16", target=device, **options), device)
+    for weight in model.parameters():
+        if weight.dtype is torch.float32:
+            torch.utils.swap_tensors(weight, nn.Parameter(weight.detach().bfloat16(), weight.requires_grad))
+    return model, example
+
+
+def compare_gradients(config, options, device):
+    model, example = in_bf16(config, device, options)
+    # The twin's weights are plain, so its layers cast them after they have read them.
+    plain, _ = in_bf16(config, device, options | {"gathers_float8": False})
     zrt.shard(model, example, **OPTIONS | {"precision": "bf16"})
+    trained = [[weight for weight in each.parameters() if weight.requires_grad] for each in (model, plain)]
     for step in range(2):
-        tokens = torch.randint(96, (1, 64), generator=torch.Generator().manual_seed(step)).cuda()
+        tokens = torch.randint(96, (1, 64), generator=torch.Generator().manual_seed(step)).to(device)
         for each in (model, plain):
             each(input_ids=tokens, labels=tokens).loss.backward()
-        trained = [[weight for weight in each.parameters() if weight.requires_grad] for each in (model, plain)]
-        # Compiled code rounds differently with the cast fused in, and one such rounding in float8 is 6% of a value.
-        assert_close(
-            *([each.grad for each in side] for side in trained), "gradients", 0.1 if "compile" in options else 1e-2
-        )
+        # Flash attention's backward sums in no fixed order, and float8 turns a last bit into a few percent.
+        assert_close(*([weight.grad for weight in side] for side in trained), "gradients", 0.02)
         with torch.no_grad():
             for weight in (*trained[0], *trained[1]):
                 weight.mul_(2).add_(2**-7).grad = None
@@ -58,7 +63,7 @@ def compare_gradients(config, options):
 @pytest.mark.parametrize(("name", "options"), KINDS)
 def test_gradients_match_those_of_the_same_model_unsharded(name, options, tmp_path):
     (config := tmp_path / "config.json").write_text(json.dumps(SMALL))
-    ranks.run(1, compare_gradients, str(config), options)
+    ranks.run(1, compare_gradients, str(config), options, ranks.DEVICE)
 
 
 @pytest.mark.parametrize(("name", "options"), KINDS)

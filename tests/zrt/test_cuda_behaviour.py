@@ -51,8 +51,12 @@ def test_an_rnn_trains_although_cudnn_would_flatten_its_weights():
 
 def train_with_cudnn():
     torch.manual_seed(0)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # The unsharded twin runs on the CPU.
-        Twins((Recurrent(), {"inputs": torch.randn(4, 3, 5)})).train(3)
+    twins = Twins((Recurrent(), {"inputs": torch.randn(4, 3, 5)}))
+    for _ in range(3):
+        # The unsharded twin runs on the CPU, from whose gradients cuDNN's differ by about 1e-5.
+        twins.backward(tolerance=1e-3)
+        twins.assert_same_gradients(1e-3)
+        twins.step()
 
 
 @pytest.mark.gpu

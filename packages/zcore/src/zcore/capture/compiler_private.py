@@ -55,8 +55,9 @@ _SETTINGS = {
 def inductor_without_kernels(runner: Runner) -> Iterator[None]:
     """In this context `torch.compile` works under a capture's modes, and `runner` runs the code that Inductor writes.
 
-    Dynamo forgets each function that it compiles here, since entries for fake tensors would count against its limit on
-    recompiling. A process that had already compiled such a function compiles it again.
+    Dynamo forgets each function that it meets here. Entries for fake tensors would count against its limit on
+    recompiling, and a function that failed to compile would stay eager in training too. A process that had already
+    compiled such a function compiles it again.
     """
     compiled: set[CodeType] = set()
     real: Any = compile_fx.compile_fx
@@ -69,7 +70,7 @@ def inductor_without_kernels(runner: Runner) -> Iterator[None]:
     trace_rules.get_torch_obj_rule_map()  # It is made once, and must not hold the functions that a capture replaces.
     with contextlib.ExitStack() as stack:
         stack.callback(_forget_compiled, compiled)
-        stack.enter_context(convert_frame.register_bytecode_hook(lambda code, _: compiled.add(code)))
+        stack.enter_context(patch.object(convert_frame.input_codes, "add", compiled.add))
         stack.enter_context(patch.object(compile_fx, "compile_fx", to_source))
         stack.enter_context(patch.object(pgo, "_CODE_STATE", defaultdict(pgo.CodeState)))
         stack.enter_context(patch.object(torch_private.EagerDispatchMode, "ignore_compile_internals", lambda _: True))

@@ -55,6 +55,9 @@ class _GatheredWeight(torch.Tensor):
         weight._data, weight._scale = data, scale
         return weight
 
+    def __repr__(self, **options: Any) -> str:
+        return f"_GatheredWeight({self._data})"
+
     def __tensor_flatten__(self) -> tuple[list[str], torch.dtype]:
         return ["_data", "_scale"], self.dtype
 

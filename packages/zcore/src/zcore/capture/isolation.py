@@ -8,6 +8,7 @@ import copy
 import random
 import sys
 from collections.abc import Callable, Iterator
+from functools import partialmethod
 from typing import Any
 from unittest.mock import patch
 
@@ -72,7 +73,7 @@ def isolated_process(recorder: Recorder, target: Target, compiles: bool) -> Iter
         if (imports := sys.modules.get("transformers.utils.import_utils")) is not None:
             stack.enter_context(patch.object(imports, "is_fake_tensor", recorder.is_unknown))
         stack.enter_context(patch.object(torch.utils, "swap_tensors", _keep_weight))
-        stack.enter_context(patch.object(FakeTensor, "__format__", _format))
+        stack.enter_context(patch.object(FakeTensor, "__format__", partialmethod(_format, recorder)))
         stack.enter_context(patch.object(FakeTensor, "data", property(_DATA.__get__, _assign_data), create=True))
         stack.enter_context(patch.object(torch, "tensor", _stacking_fakes(torch.tensor)))
         if target == "cpu":  # Checkpointing keeps the generator's state for each block.
@@ -85,9 +86,13 @@ def isolated_process(recorder: Recorder, target: Target, compiles: bool) -> Iter
         yield
 
 
-def _format(tensor: torch.Tensor, specification: str) -> str:
-    """Format a fake scalar as its value, as a real one is formatted. Some models look up experts by such names."""
-    return format(tensor.item(), specification) if tensor.dim() == 0 else object.__format__(tensor, specification)
+def _format(tensor: FakeTensor, recorder: Recorder, specification: str) -> str:
+    """Format a fake scalar as its value, as a real one is formatted. Some models look up experts by such names.
+
+    The compiler has fake tensors of its own, which have no values, and which it formats for its logs.
+    """
+    has_value = tensor.dim() == 0 and tensor.fake_mode is recorder.fake_mode
+    return format(tensor.item(), specification) if has_value else object.__format__(tensor, specification)
 
 
 def _assign_data(tensor: torch.Tensor, value: torch.Tensor) -> None:

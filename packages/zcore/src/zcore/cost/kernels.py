@@ -31,6 +31,8 @@ MOST_UNALIGNED_FLOPS = 125 * TERA
 TRANSPOSED_ELEMENTS_PER_CYCLE = 0.53
 # Fused AdamW reads or writes each weight's share of four tensors seven times. In bf16 its arithmetic takes longer.
 ADAM_ACCESSES, ADAM_ELEMENTS_PER_CYCLE = 7, 0.58
+# bitsandbytes' Python takes the host as long as this many launches, for each kernel that dequantises.
+DEQUANTIZE_LAUNCHES = 15
 # glibc maps an allocation of this size afresh every time, so each of its pages faults. Smaller ones come from its heap.
 FRESH_PAGES_BYTES = 32 * MIB
 
@@ -65,6 +67,8 @@ def host_ns(op: Op, device: Device) -> int:
         return 0
     if op.collective and op.collective.axis:
         return device.transfer_host_ns
+    if op.name.startswith("zeroplan.dequantize."):
+        return DEQUANTIZE_LAUNCHES * device.launch_ns
     return device.view_ns if op.kernel == "none" and not blocks_host(op) else device.launch_ns
 
 
