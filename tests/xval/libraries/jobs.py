@@ -49,7 +49,8 @@ def packages_of(job):
 
 
 QLORA = {"lora": 16, "quantize": "nf4"}
-# The cost model was corrected with the profiles of these jobs in view.
+# The cost model was corrected with these jobs in view. The script uses PyTorch's own attention, so a model with a
+# sliding window is simulated with that too.
 STUDIED = {
     "llama-8b-float8-tensorwise-compiled": job("llama-8b", float8="tensorwise", compile=True),
     "llama-8b-float8-rowwise-compiled": job("llama-8b", float8="rowwise", compile=True),
@@ -75,9 +76,11 @@ STUDIED = {
     "qwen3-moe-looped": job("qwen3-moe", experts="looped"),
     "short": job("qwen3-0.6b", seq=128),
     "short-lora": job("qwen3-0.6b", seq=128, lora=16),
+    "llama-8b-qlora-full": job("llama-8b", **QLORA, checkpointing="full", seq=1024),
+    "qwen2-qlora-liger": job("qwen2", **QLORA, kernels="liger", batch=4, seq=2048),
+    "gemma3": job("gemma3", attention="sdpa"),
 }
-# These were first measured after that, and nothing has been changed for them. The script uses PyTorch's own attention,
-# so a model with a sliding window is simulated with that too.
+# Nothing has been changed for these.
 HELD_OUT = {
     "llama-8b-compiled-full": job("llama-8b", compile=True, checkpointing="full"),
     "llama-8b-compiled-lora": job("llama-8b", compile=True, lora=16),
@@ -90,13 +93,10 @@ HELD_OUT = {
     "olmo2-compiled-selective": job("olmo2", compile=True, checkpointing="selective", batch=2, seq=2048),
     "neox-compiled": job("neox", compile=True, batch=4, seq=2048),
     "llama-8b-qlora": job("llama-8b", **QLORA),
-    "llama-8b-qlora-full": job("llama-8b", **QLORA, checkpointing="full", seq=1024),
-    "qwen2-qlora-liger": job("qwen2", **QLORA, kernels="liger", batch=4, seq=2048),
     "llama-8b-cache": job("llama-8b", use_cache=True),
     "llama-3b-long": job("llama-3b", checkpointing="full", seq=16384),
     "llama-70b": job("llama-70b", seq=2048),
     "mistral-window": job("mistral", attention="sdpa", checkpointing="full", seq=8192),
-    "gemma3": job("gemma3", attention="sdpa"),
     "gpt2-mixed": job("gpt2", precision="mixed", batch=4, seq=1024),
     "neox-mixed-full": job("neox", precision="mixed", checkpointing="full", batch=2, seq=2048),
     "mixtral": job("mixtral"),

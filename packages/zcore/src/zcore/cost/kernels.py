@@ -22,6 +22,8 @@ FLASH_BACKWARD_WORK = 2.9
 QUERY_TILE, HEAD_TILE = 128, 32
 # The memory-efficient kernel's speed, as a share of flash attention's.
 EFFICIENT_SHARE = 0.44
+# Above a head size of 128, its backward no longer keeps its sums in registers, and takes this many times as long.
+WIDE_EFFICIENT_SLOWDOWN = 4
 # Without vectorised loads, a multiprocessor handles this many elements, or FLOPs of a product, in one cycle.
 ELEMENTS_PER_CYCLE = 1.21
 UNALIGNED_FLOPS_PER_CYCLE = 820
@@ -133,6 +135,7 @@ def _attention_seconds(op: Op, device: Device) -> float:
         rate, ramp = device.attention_flops, ATTENTION_RAMP
         if "efficient" in op.name:
             rate = round(rate * EFFICIENT_SHARE)
+            backward_work *= WIDE_EFFICIENT_SLOWDOWN if head_size > 128 else 1
         elif device.kind == "cuda":
             backward_work = FLASH_BACKWARD_WORK
     keys_seen = keys - min(queries, keys) / 2 if causal else keys
