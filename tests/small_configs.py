@@ -53,6 +53,9 @@ def _consistent(settings: dict) -> dict:
         text["rope_parameters"]["partial_rotary_factor"] = 0.5
     if vision.get("model_type") == "siglip_vision_model" and "mm_tokens_per_image" in settings:  # Gemma 3's.
         vision.update(image_size=896, patch_size=14)
+    for key in ("image_token_index", "video_token_index"):  # BLIP-2's checkpoints name one.
+        if "qformer_config" in settings and settings.get(key, 0) is None:
+            settings[key] = 4
     if "scale_factor" in settings and "image_size" in vision:  # SmolVLM's.
         vision.update(image_size=512, patch_size=16)
     return _completed(settings) if "default_language" in settings else settings

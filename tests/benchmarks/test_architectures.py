@@ -10,7 +10,6 @@ from zcore.errors import InputError
 LEAST_SHARE = 0.95
 
 
-@pytest.mark.xfail(reason="269 of 288 are captured", raises=AssertionError)
 @pytest.mark.timeout(3600)
 def test_nineteen_architectures_in_twenty_are_captured(tmp_path, monkeypatch):
     monkeypatch.setenv("ZEROPLAN_CACHE", str(tmp_path / "cache"))

@@ -7,8 +7,12 @@ from msgspec.structs import replace
 
 import zsim
 from small_configs import VISION_LANGUAGE, write_config
-from zcore.cost.kernels import op_ns
+from zcore.cost.kernels import blocks_host, op_ns
+from zcore.plan.durations import Durations
+from zcore.plan.runnable import runnable
+from zcore.plan.step_time import step_time_ns
 from zsim import InputError, Setup
+from zsim.engine.step import time_step
 
 HIDDEN, VOCABULARY, TOKENS = 2048, 8192, 4096
 EMBEDDINGS = 2 * HIDDEN * VOCABULARY
@@ -74,6 +78,30 @@ def test_images_run_the_vision_tower(kind, tmp_path):
 
     assert vision_flops(0) == 0
     assert vision_flops(2) == pytest.approx(2 * vision_flops(1), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("kind", "images"),
+    [("blip-2", 0), ("instructblip", 0), ("instructblipvideo", 0), ("kosmos-2", 0), ("florence2", 1)],
+)
+def test_a_model_with_learnt_queries_or_an_encoder_trains_its_vision_tower(kind, images, tmp_path):
+    graph = zsim.fit(Setup(write_config(tmp_path, kind, VISION_LANGUAGE[kind]), seq=1024, images=images)).job.graph
+    towers = [each for each in graph.parameters if "vision" in each.name and len(each.shape) == 2]
+    assert sum(each.gradient is not None for each in towers) > 0.9 * len(towers) > 0
+
+
+def test_a_host_that_waits_for_each_experts_tokens_cannot_launch_ahead(tmp_path):
+    """The same graph is timed again with its reads of values renamed, so that the host no longer waits at them."""
+    config = {"model_type": "qwen3_moe", "num_hidden_layers": 2, "num_experts": 16, "vocab_size": 512}
+    (path := tmp_path / "config.json").write_text(json.dumps(config))
+    prediction = zsim.fit(Setup(str(path), policy="fsdp2", experts="looped"))
+    job = prediction.job
+    renamed = (replace(op, name="launch", kernel="memory") if blocks_host(op) else op for op in job.graph.ops)
+    unblocked = time_step(prediction.plan, replace(job.graph, ops=tuple(renamed)), job.cluster)
+    assert prediction.timing.step_ns > 1.02 * unblocked.step_ns
+    planned = zsim.fit(Setup(str(path), experts="looped"))
+    estimate_ns = step_time_ns(runnable(planned.plan), job.graph, job.cluster, Durations(job.graph, job.cluster))
+    assert estimate_ns == pytest.approx(planned.timing.step_ns, rel=1e-6)
 
 
 @pytest.mark.parametrize(

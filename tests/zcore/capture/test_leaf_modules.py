@@ -1,10 +1,13 @@
 """Modules that branch on values, and compiled ones."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 
 from architectures import Classifier, Output, llama, looped_experts, mixtral, mlp
+from zcore.capture import compiler_private
 from zcore.capture.models import apply_checkpointing
 from zcore.capture.step import capture_step
 
@@ -84,3 +87,16 @@ def test_a_shape_that_the_example_decides_is_exact():
     graph = capture_step(Masked(13, 7), {"inputs": torch.ones(5, 13), "labels": torch.tensor([1, -100, 2, -100, 3])})
     assert next(op.dims for op in graph.ops if op.kernel == "gemm") == (1, 2, 7, 13)
     assert not graph.notes
+
+
+def test_a_module_whose_compiled_code_cannot_be_captured_is_still_compiled_in_training():
+    """Dynamo remembers a function that it has given up on, and would then run it eagerly without a word."""
+    model, example = mlp()
+    model.layers[0].compile()
+    unsupported = torch._subclasses.fake_tensor.DataDependentOutputException(torch.ops.aten._local_scalar_dense.default)
+    with mock.patch.object(compiler_private, "_generate", side_effect=unsupported):
+        capture_step(model, example)
+    graphs = []
+    model.layers[0].compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
+    model(**example)
+    assert graphs

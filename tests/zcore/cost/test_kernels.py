@@ -145,3 +145,22 @@ def test_a_large_float8_product_on_an_h100_runs_near_its_published_rate():
     half = gemm(8192, 8192, 8192)
     eighth = replace(half, dtype="float8_e4m3fn")
     assert op_ns(half, H100) / op_ns(eighth, H100) == pytest.approx(1364 / 786, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("shape", "forward_us", "backward_us"),
+    [
+        ((4, 8, 4096, 256), 4114, 35965),
+        ((1, 16, 8192, 256), 8363, 71532),
+        ((1, 16, 4096, 192), 1832, 16208),
+        ((1, 32, 8192, 128), 8197, 22529),
+        ((1, 64, 4096, 64), 2991, 7160),
+    ],
+)
+def test_the_memory_efficient_kernel_takes_the_time_that_an_h100_measured(shape, forward_us, backward_us):
+    """These are means of three calls with a mask, in bf16 under torch 2.11."""
+    batch, heads, tokens, size = shape
+    dims = (batch, heads, heads, tokens, tokens, size, 0)
+    for kernel, measured_us in (("attention", forward_us), ("attention-backward", backward_us)):
+        op = Op("aten._scaled_dot_product_efficient_attention", "forward", kernel=kernel, dtype="bfloat16", dims=dims)
+        assert op_ns(op, H100) == pytest.approx(1000 * measured_us, rel=0.25)

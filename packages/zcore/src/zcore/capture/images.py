@@ -14,6 +14,7 @@ from zcore.errors import InputError
 
 SIDE = 896
 """An image has about this many pixels a side, if the model takes any size."""
+INSTRUCTION_TOKENS = 32
 MAX_PIXEL_BYTES = 2**31
 _CAPTIONERS = ("git", "blip")
 
@@ -31,21 +32,30 @@ def needs_images(model: Any) -> bool:
 def token_types(model: Any, tokens: Tensor) -> dict[str, Tensor]:
     """Some models must be told which tokens stand for images, even where none does."""
     keys = (key for key in inspect.signature(model.forward).parameters if key.endswith("token_type_ids"))
-    marker = getattr(model.config, "image_token_id", None)
+    marker = _marker(model.config)
     return {} if marker is None else {key: (tokens == marker).long() for key in keys}
+
+
+def _marker(config: Any) -> int | None:
+    """The token that an image's features replace. A model that takes only videos has one for those."""
+    markers = (getattr(config, key, None) for key in ("image_token_id", "video_token_id"))
+    return next((marker for marker in markers if marker is not None), None)
 
 
 def add_images(model: Any, batch: dict[str, Tensor], count: int, name: str) -> list[str]:
     """Put `count` images at the start of each sample, in place of some of its text. Return notes."""
     config, tokens = model.config, batch["input_ids"]
     vision = getattr(config, "vision_config", None)
-    marker: Any = getattr(config, "image_token_id", None)
+    marker: Any = _marker(config)
     if vision is None:
         raise InputError(f"{name} takes no images beside its text: leave out --images")
     if needs_images(model) and (marker is None or model.config.model_type in _CAPTIONERS):
         if count > 1:
             raise InputError(f"{name} takes one image for each sample, not {count:,}")
         batch["pixel_values"] = torch.zeros(len(tokens), 3, vision.image_size, vision.image_size, device="cpu")
+        if "image_embeds_position_mask" in inspect.signature(model.forward).parameters:  # Kosmos-2 has no marker.
+            places = torch.arange(tokens.shape[1], device="cpu").expand_as(tokens)
+            batch["image_embeds_position_mask"] = places < config.latent_query_num
         return [f"Each sample has an image of {vision.image_size} x {vision.image_size} pixels."]
     side, each, images = _accepted_form(model, name, len(tokens), count)
     # One token of text stands before each image, and at least one after the last.
@@ -63,7 +73,7 @@ def add_images(model: Any, batch: dict[str, Tensor], count: int, name: str) -> l
 def _accepted_form(model: Any, name: str, samples: int, count: int) -> tuple[int, int, dict[str, Tensor]]:
     """Return an image's side and its number of tokens, with the images in the first form that the model takes."""
     causes = ["its config has no image_token_id"]
-    if getattr(model.config, "image_token_id", None) is not None:
+    if _marker(model.config) is not None:
         causes, accepted = [], inspect.signature(model.forward).parameters
         for side, images in _forms(model.config, model.config.vision_config, samples, count, accepted):
             try:
@@ -108,6 +118,11 @@ def _forms(
         yield across * patch, {"pixel_values": pixels(images, across**2, 3 * patch**2), "image_position_ids": places}
         return
     side = across * patch if vision.model_type == "pixtral" else number("image_size", SIDE)
+    if "qformer_input_ids" in accepted:  # InstructBLIP reads a short instruction beside each image, or two frames.
+        instructions = {"qformer_input_ids": repeated(*range(1, 1 + INSTRUCTION_TOKENS))}
+        frames = (2,) * (not hasattr(config, "image_token_id"))
+        yield side, {"pixel_values": pixels(images, *frames, 3, side, side)} | instructions
+        return
     sizes = {"image_sizes": repeated(side, side)} if "image_sizes" in accepted else {}
     if (grids := getattr(config, "image_grid_pinpoints", None)) is not None:  # The whole image comes with its tiles.
         tiles = 1 + min(height * width for height, width in grids) // side**2
@@ -121,5 +136,5 @@ def _forms(
 
 
 def _count_tokens(model: Any, images: dict[str, Tensor]) -> None:
-    found = model.get_image_features(**images)
+    found = (getattr(model, "get_image_features", None) or model.get_video_features)(**images)
     raise _Counted(sum(each.shape[:-1].numel() for each in tensors_in(getattr(found, "pooler_output", found))))

@@ -5,6 +5,7 @@ A deep copy would not do: hooks, compiled functions and closures would go on poi
 
 import contextlib
 import copy
+import logging
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -72,6 +73,8 @@ def isolated_process(recorder: Recorder, target: Target, compiles: bool) -> Iter
         # recorder can often compute them.
         if (imports := sys.modules.get("transformers.utils.import_utils")) is not None:
             stack.enter_context(patch.object(imports, "is_fake_tensor", recorder.is_unknown))
+        # An op that fails is reported in one message, without the traceback that fake tensors would log.
+        stack.enter_context(patch.object(logging.getLogger(FakeTensor.__module__), "disabled", True))
         stack.enter_context(patch.object(torch.utils, "swap_tensors", _keep_weight))
         stack.enter_context(patch.object(FakeTensor, "__format__", partialmethod(_format, recorder)))
         stack.enter_context(patch.object(FakeTensor, "data", property(_DATA.__get__, _assign_data), create=True))

@@ -79,7 +79,7 @@ def build_pretrained(
         raise InputError(f"cannot build {source.name} from its config: {type(error).__name__}: {reason}") from error
     if count := workload.images or int(task == "causal" and needs_images(model)):
         notes += add_images(model, batch, count, source.name)
-    elif text is not config and not config.is_encoder_decoder:
+    elif text is not config and (not config.is_encoder_decoder or hasattr(config, "vision_config")):
         batch |= token_types(model, batch["input_ids"])
         notes.append(
             "The batch is text only, so the parts of the model that take images or sound are held but idle. "
@@ -120,7 +120,9 @@ def _architecture(name: str, config: Any) -> tuple[Task, Any]:
         candidates += [(task, each) for each in ((classes,) if isinstance(classes, str) else classes)]
     named = [candidate for candidate in candidates if candidate[1] in (config.architectures or ())]
     is_decoder = any(class_name.endswith("ForCausalLM") for _, class_name in named)
-    if not candidates or (config.is_encoder_decoder and candidates[0][0] != "seq2seq" and not is_decoder):
+    # Florence-2 is an encoder-decoder that takes its images among its input tokens, as causal models do.
+    takes_tokens = is_decoder or (hasattr(config, "image_token_id") and hasattr(config, "vision_config"))
+    if not candidates or (config.is_encoder_decoder and candidates[0][0] != "seq2seq" and not takes_tokens):
         raise InputError(
             f"{name} is a {config.model_type} model, for which zeroplan cannot make up a batch: "
             "write a file.py:function that returns (model, batch)"

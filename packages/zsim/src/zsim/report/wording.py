@@ -60,9 +60,7 @@ def describe_margin(prediction: Prediction) -> str:
 
 def describe_cache(prediction: Prediction) -> str:
     """A job may leave little to spare and yet have a margin, because the allocator gives back its cache when asked."""
-    is_full = (
-        prediction.job.cluster.device.kind == "cuda" and prediction.footprint.peak_device_bytes > prediction.safe_bytes
-    )
+    is_full = prediction.footprint.peak_device_bytes > prediction.safe_bytes
     if not is_full or not prediction.fits or prediction.is_tight_on_device:
         return ""
     return f" with the allocator's cache, and also runs within {format_bytes(prediction.safe_bytes)}"

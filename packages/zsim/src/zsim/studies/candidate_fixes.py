@@ -50,8 +50,7 @@ def excess_bytes(prediction: Prediction) -> int:
 
 
 def _room_bytes(prediction: Prediction) -> int:
-    is_gpu = prediction.job.cluster.device.kind == "cuda"
-    return min(prediction.limit_bytes, prediction.safe_bytes) if is_gpu else prediction.limit_bytes
+    return min(prediction.limit_bytes, prediction.safe_bytes)
 
 
 def for_memory(setup: Setup, prediction: Prediction) -> Iterator[CandidateFix]:

@@ -112,6 +112,8 @@ class Prediction:
         The planner fills any budget that it is given, so it is judged by what its plan leaves of the device.
         """
         device, share = self.job.cluster.device, self.memory_error_band or UNMEASURED_MEMORY_SHARE
+        if device.kind == "cpu":  # Its count is exact, so it needs no margin.
+            return self.limit_bytes
         has_device = self.plan.policy == "planned" or self.job.budget_bytes >= device.default_budget_bytes
         return int((device.memory_bytes if has_device else self.job.budget_bytes) / (1 + share))
 
@@ -119,7 +121,7 @@ class Prediction:
     def is_tight_on_device(self) -> bool:
         """Another system's cache may fill the device and yet be flushed, so this asks whether less would do."""
         job = self.job
-        if job.cluster.device.kind == "cpu" or self.footprint.peak_device_bytes <= self.safe_bytes:
+        if not self.safe_bytes < self.footprint.peak_device_bytes <= self.limit_bytes:
             return False
         return self.plan.policy == "planned" or not runs_within(self.plan, job.graph, job.cluster, self.safe_bytes)
 
