@@ -16,7 +16,8 @@ from zsim.studies.workers import Workers
 
 ON_GPUS = (
     "Every figure is simulated. The models of FSDP, of ZeRO's stages 1 to 3, of DeepCompile and of one GPU are checked "
-    "against runs that others measured on GPUs. Those of ddp and zero0 are not, and zrt (planned) has not run on a GPU."
+    "against runs that others measured on GPUs. Those of ddp and zero0 are not, and zrt (planned) has run on "
+    "one GPU only."
 )
 
 
