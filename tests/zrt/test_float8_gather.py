@@ -1,6 +1,6 @@
 """Weights that torchao has wrapped are all-gathered in float8. `nox -s libraries` installs torchao."""
 
-import copy
+import io
 import json
 import time
 
@@ -123,6 +123,32 @@ def test_any_loop_trains_as_it_does_when_weights_are_cast_after_their_all_gather
     ranks.run(2, train_in_a_loop, name, len(name) % 2, limit_s=60)
 
 
+def write_before_a_backward(accumulate):
+    """The second backward begins a step, so no forward has cast the shards since the optimizer wrote them."""
+    losses = []
+    for gathers in (True, False):
+        torch.manual_seed(0)
+        model = converted(loops.Net(), gathers=gathers)
+        zrt.shard(model, own_part(loops.make_batch(torch.Generator())), accumulate=accumulate, **OPTIONS)
+        run, optimizer = loops.Run(model, True), torch.optim.AdamW(model.parameters(), 0.05, fused=True)
+        first, second = run.loss(), run.loss()
+        first.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        second.backward()
+        losses.append(run.loss())
+        losses[-1].backward()
+        saved = io.BytesIO()
+        torch.save(dict(model.named_parameters()), saved)
+        assert b"Payload" not in saved.getvalue()
+    assert losses[0].item() == pytest.approx(losses[1].item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_step_that_a_backward_begins_has_the_latest_weights(accumulate):
+    ranks.run(2, write_before_a_backward, accumulate)
+
+
 def generate_between_steps(config, reserve):
     (model, example), (plain, _) = llama(config, precision="fp32"), llama(config, precision="fp32")
     zrt.shard(model, example, **OPTIONS)
@@ -182,8 +208,8 @@ class ReadsItsWeight(nn.Module):
 
 def shard_a_model_that_reads_its_weight():
     model = converted(ReadsItsWeight(), gathers=True)
-    with pytest.raises(zrt.InputError, match=r"aten\.exp.*not supported"):
-        zrt.shard(copy.deepcopy(model), {"inputs": torch.ones(16, 16)}, **OPTIONS)
+    with pytest.raises(zrt.InputError, match=r"aten\.exp.*enable_fsdp_float8_all_gather=False"):
+        zrt.shard(model, {"inputs": torch.ones(16, 16)}, **OPTIONS)
 
 
 def test_a_model_that_computes_with_a_float8_weight_outside_its_layer_is_refused():

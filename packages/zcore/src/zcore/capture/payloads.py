@@ -4,7 +4,11 @@ from collections.abc import Callable
 
 import torch
 
-_ATTRIBUTE = "_zeroplan_payload"
+PAYLOAD_ATTRIBUTE = "_zeroplan_payload"
+ONLY_IN_ITS_LAYER = (
+    "Only its own linear layer can compute with a weight that is all-gathered in float8. Leave that layer out of "
+    "torchao's conversion, or set enable_fsdp_float8_all_gather=False."
+)
 
 Unsharded = Callable[[torch.Tensor, torch.Tensor, torch.dtype], torch.Tensor]
 """Is given the gathered payloads, their scale and the dtype of the gradient. It returns the tensor that the layer
@@ -18,9 +22,9 @@ class Payload:
         """All of the weight's shards have this scale. Unsharded weights hold the tensor, so it is written in place."""
 
     def attach_to(self, weight: torch.Tensor) -> None:
-        vars(weight)[_ATTRIBUTE] = self
+        vars(weight)[PAYLOAD_ATTRIBUTE] = self
 
 
 def payload_of(weight: torch.Tensor) -> Payload | None:
-    payload: Payload | None = vars(weight).get(_ATTRIBUTE)
+    payload: Payload | None = vars(weight).get(PAYLOAD_ATTRIBUTE)
     return payload

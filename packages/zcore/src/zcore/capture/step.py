@@ -27,7 +27,7 @@ from zcore.capture.isolation import isolated_process, replaced_tensors
 from zcore.capture.kernels.scans import fused_scans
 from zcore.capture.leaf_modules import mark_leaf_modules
 from zcore.capture.notes import some
-from zcore.capture.payloads import payload_of
+from zcore.capture.payloads import ONLY_IN_ITS_LAYER, payload_of
 from zcore.capture.pointers import raw_kernels
 from zcore.capture.precision import autocast_dtype, cast_inputs, map_tensors, weight_dtypes
 from zcore.capture.real_recorder import RealRecorder, RealWeights
@@ -315,6 +315,8 @@ class _Step:
         reason = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
         if isinstance(error.__cause__, ValueError):  # `Module.to` wraps the error of `_keep_weight` in this way.
             reason += f": {error.__cause__}"
+        if isinstance(error, NotImplementedError) and any(parameter.payload_dtype for parameter in self.parameters):
+            reason += f". {ONLY_IN_ITS_LAYER}"
         phase = "backward" if recorder.in_backward else "forward"
         return f"cannot capture {self._name}: in the {phase} of {where}, {op} raised {type(error).__name__}: {reason}"
 

@@ -18,6 +18,7 @@ def as_run(plan: Plan, graph: Graph) -> Graph:
     """
     if plan.own_state:
         graph = replace(graph, first_update=(), update=())
+    # Only another system's plan has buffers of its own.
     if plan.buffers and any(parameter.keeps_payload for parameter in graph.parameters):
         graph = replace(graph, parameters=tuple(replace(p, casts_for_each_gather=True) for p in graph.parameters))
     if plan.flat:

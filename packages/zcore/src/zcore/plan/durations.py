@@ -20,7 +20,7 @@ from zcore.graph.ir import DTYPE_BYTES, Collective, Graph, Op
 from zcore.graph.waits import find_waits
 from zcore.plan.baseline_instructions import OtherTransfer
 from zcore.plan.instructions import AllReduce, Chunk, CopyIn, Gather, Reduce
-from zcore.plan.payloads import payload_ops
+from zcore.plan.payloads import payload_bytes, payload_ops
 from zcore.plan.sizes import bucket_columns, gradient_bytes, update_share
 from zcore.units import NS_PER_S
 
@@ -89,7 +89,8 @@ class Durations:
         self._shard_bytes = [parameter.shard_bytes(cluster.ranks) for parameter in graph.parameters]
         # A payload is made by kernels of its own, before the copy into the all-gather's buffer.
         self._source_bytes = [
-            p.shard_numel(cluster.ranks) * DTYPE_BYTES[p.payload_dtype or p.shard_dtype] for p in graph.parameters
+            payload_bytes(p, cluster.ranks) if p.payload_dtype else p.shard_bytes(cluster.ranks)
+            for p in graph.parameters
         ]
         self._gathered_bytes = [parameter.gathered_bytes(cluster.ranks) for parameter in graph.parameters]
         self._gradient_bytes = [gradient_bytes(graph, parameter) for parameter in graph.parameters]

@@ -14,6 +14,7 @@ from zcore.errors import BudgetError, InputError
 from zcore.graph.ir import DTYPE_BYTES, Anchor, Graph, Op
 from zcore.memory.allocator import Block, CachingAllocator
 from zcore.memory.pool import MOST_WASTE
+from zcore.plan.payloads import payload_bytes
 from zcore.plan.plan import ARENA_ALIGNMENT_BYTES
 from zcore.plan.sizes import optimizer_state_bytes
 from zcore.units import format_bytes, format_ns, parse_budget, round_up
@@ -132,6 +133,7 @@ def resting_bytes(graph: Graph, ranks: int) -> int:
     """Return what a rank holds between steps: shards, buffers, a batch and the optimizer's state."""
     return (
         sum(parameter.shard_bytes(ranks) for parameter in graph.parameters)
+        + sum(payload_bytes(parameter, ranks) for parameter in graph.parameters if parameter.keeps_payload)
         + sum(storage.size_bytes for storage in graph.storages if storage.kind in ("buffer", "batch"))
         + optimizer_state_bytes(graph, ranks)
     )

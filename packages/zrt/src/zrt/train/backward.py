@@ -184,7 +184,7 @@ class Backward:
         """The backward needs a weight, or has a gradient, where the plan has none."""
         with without_dispatch_modes(), torch.no_grad():
             self._passes.agree_on("run a backward that differs from the example's")
-            self._begin_on_demand()
+            self._begin_on_demand(within_pass=True)
         self._passes.learner.note_late_departure()
         self._passes.reads.watch_backward(None)
 
@@ -228,7 +228,7 @@ class Backward:
                     passes.executor.skip_forward()
                     batches.begin_backward()
                 else:
-                    self._begin_on_demand()
+                    self._begin_on_demand(within_pass=False)
         passes.awaited, self.forward, self._is_stale = None, forward, False
         self._accumulations.clear()
         if (versions := passes.weights.versions()) != forward.versions:
@@ -238,9 +238,9 @@ class Backward:
         passes.hooks.anchors.reset(passes.listener_for(forward), forward.calls)
         passes.enter(Phase.BACKWARD, forward.aliases)
 
-    def _begin_on_demand(self) -> None:
+    def _begin_on_demand(self, *, within_pass: bool) -> None:
         passes = self._passes
-        passes.begin_on_demand()
+        passes.begin_on_demand(within_pass=within_pass)
         trainable = zip(passes.weights.trainable(), passes.weights.all, strict=True)
         passes.gradients.open(
             [index for index, (now, weight) in enumerate(trainable) if now or weight.unsharded.requires_grad]

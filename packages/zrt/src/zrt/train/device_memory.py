@@ -12,7 +12,7 @@ from zrt.distributed.group import Group
 
 # NCCL chooses an algorithm by a message's size, and each algorithm takes its buffers when it is first used.
 _MESSAGE_BYTES = (1, 32 * MIB)
-_LT_WORKSPACE_BYTES = MIB
+_LT_WORKSPACES = (MIB, MIB)
 
 
 def measure_overhead_bytes(group: Group, device: torch.device) -> int:
@@ -53,8 +53,9 @@ def as_this_pytorch_runs_it(gpu: Device) -> Device:
 
     Before 2.12, a product with a bias takes a second workspace for each thread (pytorch/pytorch#175879).
     """
-    extra_bytes = (_LT_WORKSPACE_BYTES,) * 2 * (torch.__version__ < "2.12")
-    workspace_bytes = gpu.workspace_bytes[:2] + extra_bytes
+    workspace_bytes = gpu.workspace_bytes
+    if torch.__version__ < "2.12" and workspace_bytes[-2:] != _LT_WORKSPACES:  # A calibrated file has them already.
+        workspace_bytes += _LT_WORKSPACES
     return replace(gpu, workspace_bytes=workspace_bytes, ties_by_address=torch.__version__ < "2.13")
 
 

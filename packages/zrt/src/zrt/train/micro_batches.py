@@ -60,6 +60,8 @@ class MicroBatches:
         return self.index == self.planned.plan.accumulate - 1
 
     def begin(self) -> None:
+        if not self.index:
+            self._transfers.cast_payloads()
         self._executor.begin(self.index)
         self.is_open = True
         for index in self.planned.persistent:

@@ -155,16 +155,17 @@ class Passes:
         self.awaited = None
         self.micro_batches.leave()
 
-    def begin_on_demand(self) -> None:
+    def begin_on_demand(self, *, within_pass: bool = False) -> None:
         self.leave_plan()
         self.executor.free_arena()
+        if not within_pass:
+            self.transfers.cast_payloads()
         self.on_demand.begin(self.micro_batches.planned.plan.arena_bytes)
 
     @contextlib.contextmanager
     def real_weights(self) -> Iterator[RealWeights]:
         """Lend the weights to a capture, which every rank must be making. What it writes to them is not kept."""
         self.begin_on_demand()
-        self.transfers.cast_payloads()
         reads = WeightReads(self.weights.all, lambda read, written: self.on_demand.need(read))
         try:
             yield RealWeights([weight.memory.tensor for weight in self.weights.all], reads)

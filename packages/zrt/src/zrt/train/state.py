@@ -17,6 +17,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from zcore.capture.anchors import Listener, hook_results
+from zcore.capture.payloads import ONLY_IN_ITS_LAYER
 from zcore.capture.precision import cast_inputs
 from zcore.capture.real_recorder import RealRecorder
 from zcore.capture.recorder import Recorder
@@ -231,6 +232,8 @@ class TrainingState:
             passes.pause()
             if was_closed(error):
                 error.add_note(f"A weight {UNGATHERED}.")
+            if isinstance(error, NotImplementedError) and any(weight.payload for weight in passes.weights.all):
+                error.add_note(ONLY_IN_ITS_LAYER)
             verb = "refused its batch" if isinstance(error, InputError) else "raised in forward"
             passes.watchdog.raised(f"{passes.count}/{moment}", f"{verb}: {describe(error)}")
             raise
@@ -363,7 +366,7 @@ class TrainingState:
     def _go_on_demand(self) -> None:
         assert self._current is not None
         self._current.hook_order, self._has_departed = None, True
-        self._passes.begin_on_demand()
+        self._passes.begin_on_demand(within_pass=True)
 
     def _need(self, read: Sequence[int], written: Sequence[int], *, evict: bool = True) -> None:
         """An op is about to read these weights."""
@@ -503,7 +506,6 @@ class TrainingState:
                 with without_saved_tensor_hooks(), without_modes():  # The caller may be within a checkpoint.
                     take_cublas_workspaces(self.planned.device)
             self._step_start = StepStart(self.planned, is_first=steps == 0)
-        passes.transfers.cast_payloads()
 
     def _await_backward(self, forward: ForwardPass, outputs: Sequence[torch.Tensor]) -> None:
         passes = self._passes

@@ -18,7 +18,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from zcore.capture.payloads import payload_of
+from zcore.capture.payloads import PAYLOAD_ATTRIBUTE, payload_of
 from zcore.capture.torch_private import PARAMETER_MARK, mark_as_parameter, split_like
 from zcore.graph.ir import Parameter
 from zcore.plan.instructions import Chunk
@@ -84,6 +84,7 @@ class Weight:
         self.shard = nn.Parameter(self._distributed(), parameter.trainable)
         for form in (self.unsharded, self.shard):
             vars(form).update(self.tags)
+        vars(self.shard).pop(PAYLOAD_ATTRIBUTE, None)  # `torch.save` would pickle it with the parameter.
         before, after = hook_tables(original)
         for hook in before.values():
             self.shard.register_hook(hook)
