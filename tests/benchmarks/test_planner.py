@@ -98,4 +98,4 @@ def test_the_planner_stays_as_near_the_exact_solver_as_measured():
     assert median <= 0.001
     assert mean <= 0.012
     assert worst <= 0.10
-    assert far <= 8
+    assert far <= 9

@@ -92,11 +92,12 @@ def test_pytorchs_own_attention_on_an_h100_runs_at_its_published_rate():
     assert op.flops / op_ns(op, H100) / 1000 == pytest.approx(298, rel=0.05)
 
 
-def test_a_causal_mask_nearly_halves_attention_and_backward_takes_two_and_a_half_times_as_long():
+def test_a_causal_mask_nearly_halves_attention_and_backward_takes_nearly_three_times_as_long():
+    """In a step of four layers at 8,192 tokens, an H100 spent 7.44 ms in the forward kernel and 21.45 in backward."""
     shape = (4, 32, 8, 16384, 128)
     causal_ns = op_ns(attention(*shape), H100)
     assert op_ns(attention(*shape, causal=False), H100) / causal_ns == pytest.approx(2, rel=0.02)
-    assert op_ns(attention(*shape, kernel="attention-backward"), H100) / causal_ns == pytest.approx(2.5, rel=0.01)
+    assert op_ns(attention(*shape, kernel="attention-backward"), H100) / causal_ns == pytest.approx(21.45 / 7.44, rel=0.02)
 
 
 def test_an_elementwise_op_costs_what_a_copy_of_its_bytes_does():

@@ -30,15 +30,15 @@ MEMORY = MappingProxyType({
     "under DeepCompile": Evidence(0.23, 1),
 })  # fmt: skip
 STEP = MappingProxyType({
-    "on one GPU": Evidence(0.33, 46),
-    "on one node": Evidence(0.26, 30),
-    "on several nodes": Evidence(0.33, 10),
-    "on the RTX3090": Evidence(0.33, 1),
-    "with a mesh": Evidence(0.33, 13),
-    "compiled with context parallelism": Evidence(0.39, 7),
-    "under ZeRO-3": Evidence(2.52, 4),
-    "under DeepCompile": Evidence(0.33, 2),
-    "under ZeRO-0 to 2": Evidence(0.33, 2),
+    "on one GPU": Evidence(0.29, 46),
+    "on one node": Evidence(0.19, 30),
+    "on several nodes": Evidence(0.29, 10),
+    "on the RTX3090": Evidence(0.29, 1),
+    "with a mesh": Evidence(0.29, 13),
+    "compiled with context parallelism": Evidence(0.29, 7),
+    "under ZeRO-3": Evidence(1.79, 4),
+    "under DeepCompile": Evidence(0.29, 2),
+    "under ZeRO-0 to 2": Evidence(0.29, 2),
 })  # fmt: skip
 _DEEPSPEED_KINDS = MappingProxyType({
     "zero3": "under ZeRO-3",
