@@ -97,7 +97,9 @@ def test_a_causal_mask_nearly_halves_attention_and_backward_takes_nearly_three_t
     shape = (4, 32, 8, 16384, 128)
     causal_ns = op_ns(attention(*shape), H100)
     assert op_ns(attention(*shape, causal=False), H100) / causal_ns == pytest.approx(2, rel=0.02)
-    assert op_ns(attention(*shape, kernel="attention-backward"), H100) / causal_ns == pytest.approx(21.45 / 7.44, rel=0.02)
+    assert op_ns(attention(*shape, kernel="attention-backward"), H100) / causal_ns == pytest.approx(
+        21.45 / 7.44, rel=0.02
+    )
 
 
 def test_an_elementwise_op_costs_what_a_copy_of_its_bytes_does():

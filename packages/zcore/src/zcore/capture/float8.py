@@ -55,7 +55,7 @@ class _GatheredWeight(torch.Tensor):
         weight._data, weight._scale = data, scale
         return weight
 
-    def __repr__(self, **options: Any) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"_GatheredWeight({self._data})"
 
     def __tensor_flatten__(self) -> tuple[list[str], torch.dtype]:
@@ -66,7 +66,7 @@ class _GatheredWeight(torch.Tensor):
         return _GatheredWeight(inner["_data"], inner["_scale"], dtype)
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:  # type: ignore[override]
         if function is not torch.ops.aten.detach.default:
             raise NotImplementedError(f"torchao does not support {function} on a weight that is all-gathered in float8")
         return cls(args[0]._data.detach(), args[0]._scale.detach(), args[0].dtype)

@@ -32,8 +32,8 @@ class Float8Payload(Payload):
 
     def of_shard(self, shard: torch.Tensor) -> torch.Tensor:
         """The wrapper is given the scale, so it needs no mesh over which to find one."""
-        payload: torch.Tensor
-        (payload,), _ = self._class(shard, self._config, self.dtype, self.scale).fsdp_pre_all_gather(None)
+        wrapper = self._class(shard, self._config, self.dtype, self.scale)
+        payload: torch.Tensor = wrapper.fsdp_pre_all_gather(None)[0][0]
         return payload
 
 
