@@ -232,7 +232,7 @@ class Prediction:
         """Where the two error bands come from."""
         sentence = f"Memory: {self.memory_band}. Time: {self.step_band}."
         if self.plan.policy == "planned" and self.job.cluster.device.kind == "cuda":
-            return f"{sentence} Those ran other systems: zrt itself has not been measured on a GPU."
+            return f"{sentence} Those ran other systems: zrt itself has been measured on one GPU only."
         return sentence
 
     def _memory_notes(self) -> list[str]:
