@@ -1,5 +1,6 @@
 """The `zsim` command. It exits with 0 for yes, 1 for no and 2 for bad input."""
 
+import io
 import sys
 from typing import Annotated, NoReturn, cast
 
@@ -227,6 +228,8 @@ def publish_command(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # An ASCII terminal cannot show the bars of a chart.
+        sys.stdout.reconfigure(errors="replace")
     try:
         app()
     except zsim.InputError as error:

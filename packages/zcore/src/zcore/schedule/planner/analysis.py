@@ -144,7 +144,7 @@ def analyse(job: Job) -> Analysis:
     return Analysis(job, allocations, durations, sizes, costs, demand, windows, ready, backward_anchor, pre_gradient)
 
 
-def _costs(job: Job, durations: Durations, sizes: Sizes, backward_position: int) -> Costs:
+def _costs(job: Job, durations: Durations, sizes: Sizes, backward_position: int, *, counts_host: bool = True) -> Costs:
     """Derive the costs from the cluster. The host's share of a transfer counts only if the host is the limit."""
     cluster, device = job.cluster, job.cluster.device
     gather_ns, copy_ns = (
@@ -153,7 +153,7 @@ def _costs(job: Job, durations: Durations, sizes: Sizes, backward_position: int)
     )
     slowdown = 1 / max(1 - device.contention, 1 / tuning.MAX_SLOWDOWN)
     device_ns, host_ns = durations.device_before_ns, durations.host_before_ns
-    host_bound = device.kind == "cpu" or host_ns[-1] * slowdown > device_ns[-1]
+    host_bound = device.kind == "cpu" or (counts_host and host_ns[-1] * slowdown > device_ns[-1])
     ramp_ns = device.link.ramp_bytes * min(gather_ns, NS_PER_S / device.link.bytes_per_s)
     widths = (DTYPE_BYTES[parameter.dtype] + DTYPE_BYTES[parameter.shard_dtype] for parameter in job.graph.parameters)
     forward_ns = max(device_ns[backward_position], host_ns[backward_position])
@@ -190,6 +190,21 @@ def demand_of(job: Job, live: LiveMemory, update_bytes: int) -> Demand:
     later = [peak + shards[-1] for peak in peaks]
     worst = first if job.accumulate == 1 else later
     return Demand(live, first, later, worst, max(worst), update_bytes)
+
+
+def with_link_as_limit(analysis: Analysis) -> Analysis | None:
+    """Return the analysis without the host's costs, if the host is slower than compute and the link may be slower yet.
+
+    Whether it is depends on how many weights the budget keeps unsharded, so both kinds of plan have to be tried.
+    """
+    job, sizes, costs = analysis.job, analysis.sizes, analysis.costs
+    link_ns = (
+        2 * sizes.all_gathered_bytes * costs.gather_ns_per_byte + sizes.all_reduced_bytes * costs.reduce_ns_per_byte
+    )
+    if job.cluster.device.kind == "cpu" or not costs.host_bound or link_ns < costs.forward_ns + costs.backward_ns:
+        return None
+    backward_position = job.graph.anchors[analysis.backward_anchor].position
+    return replace(analysis, costs=_costs(job, analysis.durations, sizes, backward_position, counts_host=False))
 
 
 def with_arena_freed_at_peak(analysis: Analysis) -> Analysis | None:

@@ -30,7 +30,13 @@ from zcore.plan.step_time import step_time_ns
 from zcore.schedule.job import Job
 from zcore.schedule.lower_bound import Bound
 from zcore.schedule.planner import offload, tuning
-from zcore.schedule.planner.analysis import Analysis, analyse, describe_anchor, with_arena_freed_at_peak
+from zcore.schedule.planner.analysis import (
+    Analysis,
+    analyse,
+    describe_anchor,
+    with_arena_freed_at_peak,
+    with_link_as_limit,
+)
 from zcore.schedule.planner.candidates import Config, list_candidates
 from zcore.schedule.planner.placement import place
 from zcore.schedule.planner.prefetch import Prefetch, Schedule, schedule
@@ -116,6 +122,8 @@ class StepPlanner:
     def _without_offloading(self) -> Found | None:
         """Freeing the arena at the peak costs all-gathers, so that is tried only if the arena is otherwise small."""
         best = self.plain.run()
+        if best and (link_bound := with_link_as_limit(self.analysis)):
+            best = _fastest(best, Search(link_bound).run(best.step_ns))
         if (best and best.plan.arena_bytes >= self.plain.candidates.ample_arena_bytes) or not self._freeing_arena:
             return best
         return _fastest(best, self._freeing_arena.run(best.step_ns if best else math.inf))
