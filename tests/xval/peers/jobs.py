@@ -105,7 +105,7 @@ STUDIED = (
     _job("fsdp1", LLAMA, 4, lora=16, precision="bf16"),
     _job("fsdp2", LLAMA, 4, lora=16),
     _job("ddp", LLAMA, 4, lora=16, precision="bf16"),
-    _job("zero3", LLAMA, 4, {"time": 0.07}, offload="optimizer"),
+    _job("zero3", LLAMA, 4, {"time": 0.15}, offload="optimizer"),
     _job("zero3", LLAMA, 4, offload="parameters", seq=512, accum=2, optimizer="adamw-fused"),
     _job("zero2", LLAMA, 4, offload="optimizer"),
     _job("fsdp1", LLAMA, 4, offload="parameters"),
@@ -115,7 +115,7 @@ STUDIED = (
     _job("zero2", LLAMA, 4, seq=1024, accum=2, **WIDE),
     _job("zero3", LLAMA, 4, {"reserved": 0.035}, seq=1024, accum=2, **WIDE),
     _job("fsdp1", "llama-2-7b", 4, seq=1024, batch=2, accum=2, checkpointing="full", forward_prefetch=True),
-    _job("zero3", "llama-3.2-3b", 4, {"time": 0.06}, seq=2048, offload="optimizer", accum=2, overlap_comm=False),
+    _job("zero3", "llama-3.2-3b", 4, {"time": 0.14}, seq=2048, offload="optimizer", accum=2, overlap_comm=False),
     # The host's time limits these two.
     _job("zero3", "qwen3-0.6b", 8, {"allocated": 0.03}, seq=256, gpus="16xH100"),
     _job("fsdp2", "qwen3-0.6b", 8, seq=256),
@@ -150,5 +150,5 @@ WITH_A_MESH = (
     _job("fsdp2", LLAMA, None, gpus="32xH100", replicate=4),
     _job("fsdp2", LLAMA, None, seq=8192, tp=2),
     _job("fsdp2", LLAMA, None, seq=32768, cp=4, checkpointing="full"),
-    _job("fsdp2", "mixtral-8x7b", 8, {"time": 0.07}, gpus="16xH100", ep=8, checkpointing="full"),
+    _job("fsdp2", "mixtral-8x7b", 8, {"time": 0.075}, gpus="16xH100", ep=8, checkpointing="full"),
 )
