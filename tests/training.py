@@ -4,6 +4,7 @@ import contextlib
 import copy
 import re
 import weakref
+from importlib.util import find_spec
 from unittest import mock
 
 import pytest
@@ -45,6 +46,11 @@ from zrt.train import planning
 
 TOLERANCE = 1e-5
 OPTIONS = {"precision": "fp32", "device": DEVICE, "timeout": 30}
+
+
+def needs(library, options, name):
+    """A test's parameter, which is skipped without this library."""
+    return pytest.param(options, id=name, marks=pytest.mark.skipif(not find_spec(library), reason=f"needs {library}"))
 
 
 def rank() -> int:

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 
-import zsim
 from dry_running import command_line, environment, report_of
-from xval.libraries.jobs import JOBS
+from xval.libraries.jobs import JOBS, simulate
 
 pytestmark = pytest.mark.stand_in
 COMPILED = [name for name, job in JOBS.items() if job["options"].get("compile") and "float8" not in job["options"]]
@@ -20,9 +19,7 @@ def test_the_allocated_peak_is_within_2_percent_of_the_real_compilers(name, tmp_
     job, script = JOBS[name], Path(__file__).with_name("libraries") / "train.py"
     line = command_line(script, json.dumps(job), options=("--json", "--gpus", "1xH100", "--steps", "3"))
     run = subprocess.run(line, capture_output=True, text=True, timeout=280, env=environment(tmp_path))
-    (tmp_path / "model.json").write_text(json.dumps(job["config"]))
-    same = {"gpus": "1xH100", "policy": "none", "optimizer": "adamw-fused", "lora_targets": ("all-linear",)}
-    simulated = zsim.fit(zsim.Setup(str(tmp_path / "model.json"), **same, **job["options"]))
+    simulated = simulate(job, tmp_path)
     real_bytes, simulated_bytes = report_of(run)["peak_allocated_bytes"], simulated.footprint.peak_allocated_bytes
     print(f"{name}: {simulated_bytes / real_bytes - 1:+.2%}")
     assert simulated_bytes == pytest.approx(real_bytes, rel=0.02)

@@ -9,9 +9,8 @@ from statistics import median
 
 import pytest
 
-import zsim
 from recordings import LIBRARIES, recorded
-from xval.libraries.jobs import HELD_OUT, STUDIED, packages_of
+from xval.libraries.jobs import HELD_OUT, STUDIED, packages_of, simulate
 from zcore.cost.devices import device_like
 
 GROUPS = {"studied": STUDIED, "held-out": HELD_OUT}
@@ -56,10 +55,7 @@ def recordings():
 def test_zsim_predicts_the_memory_and_time_that_a_gpu_measured(path, found, tmp_path):
     run = json.loads(path.read_text())
     assert run["version"] == 1
-    (config := tmp_path / "config.json").write_text(json.dumps(run["config"]))
-    gpu = device_like(run["device"], "cuda", run["memory_bytes"]).name
-    same = {"gpus": f"1x{gpu}", "policy": "none", "optimizer": "adamw-fused", "lora_targets": ("all-linear",)}
-    prediction = zsim.fit(zsim.Setup(str(config), **same, **run["options"]))
+    prediction = simulate(run, tmp_path, device_like(run["device"], "cuda", run["memory_bytes"]).name)
     memory = prediction.footprint.peak_allocated_bytes / run["peak_allocated_bytes"] - 1
     time = 1e9 * prediction.step_seconds / run["step_ns"] - 1
     found[run["name"]] = memory, time

@@ -1,7 +1,6 @@
 """zrt with the real float8 products, 4-bit kernels and compiled code, which only a real GPU runs."""
 
 import json
-from importlib.util import find_spec
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ from torch import nn
 
 import ranks
 import zrt
-from training import OPTIONS, assert_close
+from training import OPTIONS, assert_close, needs
 from xval.libraries.jobs import MODELS, QLORA
 from xval.test_memory import Case, compare, record
 from zcore.capture.models import build
@@ -20,13 +19,6 @@ pytestmark = [pytest.mark.gpu, pytest.mark.real_gpu("the stand-in runs no float8
 SMALL = {"model_type": "llama", "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
 SMALL |= {"num_attention_heads": 4, "vocab_size": 96, "initializer_range": 0.1}
 GATHERED = {"float8": "tensorwise", "gathers_float8": True}
-
-
-def needs(library, options, name):
-    return pytest.param(
-        name, options, id=name, marks=pytest.mark.skipif(not find_spec(library), reason=f"no {library}")
-    )
-
 
 KINDS = [
     needs("torchao", GATHERED, "float8"),
@@ -60,13 +52,14 @@ def compare_gradients(config, options, device):
                 weight.mul_(2).add_(2**-7).grad = None
 
 
-@pytest.mark.parametrize(("name", "options"), KINDS)
-def test_gradients_match_those_of_the_same_model_unsharded(name, options, tmp_path):
+@pytest.mark.parametrize("options", KINDS)
+def test_gradients_match_those_of_the_same_model_unsharded(options, tmp_path):
     (config := tmp_path / "config.json").write_text(json.dumps(SMALL))
     ranks.run(1, compare_gradients, str(config), options, ranks.DEVICE)
 
 
-@pytest.mark.parametrize(("name", "options"), KINDS)
-def test_rank_0_of_8_takes_the_simulated_memory(name, options, tmp_path, capsys):
+@pytest.mark.parametrize("options", KINDS)
+def test_rank_0_of_8_takes_the_simulated_memory(options, request, tmp_path, capsys):
+    name = request.node.callspec.id
     (config := tmp_path / "config.json").write_text(json.dumps(MODELS["llama-8b"]))
     compare(record(name, "gpu-emulated", tmp_path, Workload(str(config), **options), Case("", 8, None)), capsys)

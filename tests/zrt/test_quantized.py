@@ -1,7 +1,6 @@
 """Float8 and QLoRA on their real libraries, beside the same model unsharded. `nox -s libraries` installs those."""
 
 import json
-from importlib.util import find_spec
 
 import pytest
 import torch
@@ -9,17 +8,13 @@ from torch import nn
 
 import ranks
 import zrt
-from training import OPTIONS, assert_close, least_tensor_bytes, rank, shard_within, size, unsharded
+from training import OPTIONS, assert_close, least_tensor_bytes, needs, rank, shard_within, size, unsharded
 from zcore.capture.models import build
 from zcore.capture.workload import Workload
 
 CONFIG = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
 CONFIG |= {"num_attention_heads": 4, "vocab_size": 96, "initializer_range": 0.2}
 QLORA = {"lora": 4, "lora_targets": ("all-linear",), "quantize": "nf4"}
-
-
-def needs(library, options, name):
-    return pytest.param(options, id=name, marks=pytest.mark.skipif(not find_spec(library), reason=f"needs {library}"))
 
 
 def train(config, options, folder):

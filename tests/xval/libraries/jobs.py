@@ -1,5 +1,8 @@
 """Jobs that use today's kernels. Each model has its real widths and few layers."""
 
+import json
+
+import zsim
 from zcore.capture.presets import PRESETS
 
 SMALL_VOCABULARY = {"vocab_size": 32000}
@@ -36,6 +39,13 @@ MODELS = {
 def job(model, library=None, **options):
     options = {"precision": "bf16", "seq": 4096, **options}
     return {"config": MODELS[model], "options": options, "library": library}
+
+
+def simulate(job, folder, gpu="H100"):
+    """zsim's prediction for what `train.py` does with this job."""
+    (config := folder / "model.json").write_text(json.dumps(job["config"]))
+    same = {"gpus": f"1x{gpu}", "policy": "none", "optimizer": "adamw-fused", "lora_targets": ("all-linear",)}
+    return zsim.fit(zsim.Setup(str(config), **same, **job["options"]))
 
 
 def packages_of(job):

@@ -41,7 +41,9 @@ class Clock:
     def run(self, ops: OpRange) -> None:
         self._compute(ops.device_ns)
         self.device_ns = max(self.device_ns, self.host_ns + ops.alone_ns)
-        self.host_ns = max(self.host_ns + ops.host_ns, self.device_ns * ops.blocks_host)
+        self.host_ns += ops.host_ns
+        if ops.blocks_host:
+            self.host_ns = max(self.host_ns, self.device_ns)
 
     def issue(self, stages: Stages, collective: bool = True) -> float:
         """Issue an all-gather, a reduce-scatter or, without `collective`, a copy-in. Return when it ends."""

@@ -19,8 +19,8 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def memory_of(tensor: torch.Tensor) -> torch.Tensor:
     """The plain tensor that has the elements of a DTensor or of a float8 weight, or any other tensor itself."""
-    inner: torch.Tensor = getattr(local_of(tensor), "_data", local_of(tensor))
-    return inner
+    local = local_of(tensor)
+    return getattr(local, "_data", local)
 
 
 def largest_magnitudes(tensors: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -80,7 +80,7 @@ class Weight:
         self.local_numel = math.prod(own.shape)
         self.local = self.new_local() if own.is_meta else self.new_local().copy_(own)
         """This rank's rows. The copy kernels' tables hold its address. For a meta weight it is filled afterwards."""
-        self._payload = self.new_local(self.gathered_dtype) if self.payload else None
+        self._cast_local = self.new_local(self.gathered_dtype) if self.payload else None
         self.shard = nn.Parameter(self._distributed(), parameter.trainable)
         for form in (self.unsharded, self.shard):
             vars(form).update(self.tags)
@@ -95,7 +95,7 @@ class Weight:
     @property
     def sent(self) -> torch.Tensor:
         """What this rank's part of an all-gather is copied from."""
-        return self.local if self._payload is None else self._payload
+        return self.local if self._cast_local is None else self._cast_local
 
     def new_alias(self) -> torch.Tensor:
         """A tensor for a module to hold, which shares the unsharded weight's memory and nothing else."""
